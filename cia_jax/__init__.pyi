@@ -1,0 +1,1 @@
+from .model.mdp import MDP as MDP
