@@ -1,0 +1,1 @@
+"""What a plan does: marginals, returns and sampled episodes."""

@@ -1,0 +1,111 @@
+"""What a plan earns, and what it believes that it earns."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..model.storage import Actions
+from ..model.transitions import Transitions
+from ..numerics.failure import nan_unless
+from ..numerics.pieces import each, largest, total
+from ..numerics.records import record
+from ..numerics.softmax import finite_part, scale, weigh
+from ..planning import finite, stationary
+from ..planning.backup import Backup, Choice
+from ..planning.plan import Plan, has_posterior, over_members
+from ..planning.problem import Problem
+from ..planning.solution import Solution, Status
+
+
+@record
+class Evaluation:
+    """Figures `[...]` for episodes that start from `initial`."""
+
+    expected_return: Array
+    """The discounted return in the real dynamics, with the terminal value and without entropy."""
+    entropy: Array
+    """`E Σ γ^t (−log π)` in the real dynamics, in nats."""
+    believed_return: Array
+    """The exact backup's mean return under its posterior given the start; else `expected_return`."""
+
+    @property
+    def optimism(self) -> Array:
+        """How much more the plan expects than it gets."""
+        return self.believed_return - self.expected_return
+
+
+@jax.jit
+def evaluate(plan: Plan) -> Evaluation:
+    """The return and entropy of a plan's policy. Reaching a dead end returns −inf."""
+
+    def kernel(problem: Problem, solution: Solution) -> Evaluation:
+        exact = plan.backup == "exact"
+        run = _stationary if plan.horizon is None else _finite
+        entropy, *returns = (
+            weigh(problem.arrays.initial.T, x).sum(0)
+            for x in run(problem, solution, [False, True] if exact else [False])
+        )
+        ok = solution.status == Status.CONVERGED
+        believed = nan_unless(has_posterior(problem, solution) if exact else ok, returns[-1])
+        return Evaluation(nan_unless(ok, returns[0]), nan_unless(ok, entropy), believed)
+
+    return over_members(kernel, plan)
+
+
+def _surprise(choice: Choice) -> Array:
+    return total(each(lambda p, log: -p * finite_part(log), choice.policy, choice.log_policy))
+
+
+def _earned(backup: Backup, dynamics: Transitions, choice: Choice, ahead: Actions | None) -> Array:
+    """The policy's mean of the step's reward and `ahead`."""
+    gains = backup.reward
+    if backup.payoff is not None:
+        gains = each(jnp.add, gains, dynamics.mean(backup.payoff))
+    if ahead is not None:
+        gains = each(jnp.add, gains, ahead)
+    taken = [log > -jnp.inf for log in choice.log_policy]
+    mean = total(each(lambda ok, p, x: jnp.where(ok, scale(p, x), 0), taken, choice.policy, gains))
+    return jnp.where(
+        backup.terminal, backup.terminal_value, jnp.where(largest(taken), mean, -jnp.inf)
+    )
+
+
+def _finite(problem: Problem, solution: Solution, beliefs: list[bool]) -> list[Array]:
+    """The entropy and then each return, from every state."""
+
+    def visit(later: list[Array], at: finite.Stage) -> tuple[list[Array], None]:
+        real, choice = at.plain, at.choice
+        onward = total(each(jnp.multiply, choice.policy, real.transitions.pull(later[0])))
+        sums = [_surprise(choice) + real.discounted(onward)]
+        for believed, returns in zip(beliefs, later[1:], strict=True):
+            dynamics = at.backup.believed(at.ahead) if believed else real.transitions
+            ahead = [scale(real.discount, x) for x in dynamics.expect(returns)]
+            sums.append(_earned(real, dynamics, choice, ahead))
+        return sums, None
+
+    backup = Backup.of(problem)
+    last = [backup.zeros] + [backup.zeros + backup.terminal_value] * len(beliefs)
+    return finite.walk(problem, solution, visit, last, reverse=True)[0]
+
+
+def _stationary(problem: Problem, solution: Solution, beliefs: list[bool]) -> list[Array]:
+    plan = stationary.Policy.of(Backup.of(problem), solution)
+
+    def summed(source: Array, believed: bool) -> Array:
+        chain, recurrent = plan.chain(believed)
+        sums = chain.total(
+            jnp.where(recurrent, 0, finite_part(source)), problem.method.max_iterations
+        )
+        falls = plan.for_ever(believed, lambda c: c.leading_to(recurrent & (source < 0)))
+        rises = plan.for_ever(believed, lambda c: c.leading_to(recurrent & (source > 0)))
+        sums += jnp.where(rises, jnp.inf, 0) + jnp.where(falls, -jnp.inf, 0)
+        # Only an optimist or a gambler walks into a dead end from a state of finite value.
+        ruined = source == -jnp.inf
+        if not plan.plain.averages:
+            ruined = lax.stop_gradient(chain).leading_to(ruined)
+        return jnp.where(ruined, -jnp.inf, sums)
+
+    def earned(believed: bool) -> Array:
+        return _earned(plan.plain, plan.whole_chain(believed).transitions, plan.choice, None)
+
+    return [summed(_surprise(plan.choice), False), *(summed(earned(b), b) for b in beliefs)]

@@ -1,0 +1,101 @@
+"""Index tables for sparse models, built once on the host.
+
+Both directions are tabulated, successors and predecessors, so every pass only gathers. A scatter
+is slow on a CPU and not repeatable on a GPU.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from ..numerics.records import record
+
+PADDING = -1
+
+
+@record
+class Predecessors:
+    """The outcomes that lead into each state, in blocks of states with similar counts."""
+
+    slot: list[Array]
+    """Each `[width, states]`: the outcome's place in the flattened successor blocks, or −1."""
+    pair: list[Array]
+    """Each `[width, states]`: the outcome's `action · S + state`."""
+    place: Array | None
+    """`[S]`: each state's place among the blocks. None when one block holds them in order."""
+
+
+@record
+class Layout:
+    """The outcomes of each (state, action), in blocks of pairs with similar counts."""
+
+    next_state: list[Array]
+    """One block `[K, A, S]`, or several of shape `[width, 1, rows]` when counts differ widely."""
+    edge: list[Array] | None
+    """The same shapes: each outcome's row in an edge list, or −1. None for a successor table."""
+    state: list[Array] | None
+    """Each `[1, rows]`: the state that a row acts in. None with one block."""
+    place: Array | None
+    """`[A, S]`: each pair's place among the blocks' rows. None with one block."""
+    predecessors: Predecessors
+
+
+def from_table(next_state: np.ndarray) -> Layout:
+    """The layout of a successor table `[S, A, K]`."""
+    block: Any = np.array(next_state.T, np.int32, order="C")
+    slots, place = _group(block.ravel(), len(next_state))
+    predecessors = Predecessors(slots, [slot % block[0].size for slot in slots], place)
+    return jax.device_put(Layout([block], None, None, None, predecessors))
+
+
+def from_edges(pair: np.ndarray, next_state: np.ndarray, n_states: int, n_actions: int) -> Layout:
+    """The layout of an edge list, whose `pair` is `action · n_states + state`."""
+    edge, place = _group(pair, n_states * n_actions)
+    state = None
+    if place is None:
+        edge = [edge[0].reshape(-1, n_actions, n_states)]
+    else:
+        edge, place = [block[:, None] for block in edge], place.reshape(n_actions, n_states)
+        state = [(pair[block[0]] % n_states).astype(np.int32) for block in edge]
+    blocks = [next_state[block].astype(np.int32) for block in edge]
+    listed = np.concatenate([block.ravel() for block in edge])
+    slot_of_edge = np.empty(len(pair), np.int32)
+    slot_of_edge[listed[listed != PADDING]] = np.flatnonzero(listed != PADDING)
+    incoming, order = _group(next_state, n_states)
+    slots = [np.where(block == PADDING, block, slot_of_edge[block]) for block in incoming]
+    predecessors = Predecessors(slots, [pair[block] for block in incoming], order)
+    return jax.device_put(Layout(blocks, edge, state, place, predecessors))
+
+
+def _group(owner: np.ndarray, n_owners: int) -> tuple[list[Any], Any]:
+    """Lists each owner's entries as one column of a padded block.
+
+    One block is quickest, and is used while padding costs less than sorting results back would.
+    Otherwise owners are grouped by count, so that a wide one pads only its like. Returns the
+    blocks and each owner's column among them; owners with no entry point one past the end.
+    """
+    counts = np.bincount(owner, minlength=n_owners)
+    order = np.argsort(owner, kind="stable").astype(np.int32)
+    starts = np.cumsum(counts) - counts
+
+    def block(owners: np.ndarray | slice) -> np.ndarray:
+        sizes, first = counts[owners], starts[owners]
+        table = np.full((sizes.max(), len(sizes)), PADDING, np.int32)
+        # Filled in slabs, so that the temporary indices stay small for millions of states.
+        slab = max(1, 2**22 // len(sizes))
+        for top in range(0, len(table), slab):
+            depth = np.arange(top, min(top + slab, len(table)))[:, None]
+            entries = order.take(first + depth, mode="clip")
+            np.copyto(table[top : top + slab], entries, where=depth < sizes)
+        return table
+
+    if counts.max() * n_owners <= max(2 * len(owner) + 2 * n_owners, 2**12):
+        return [block(slice(None))], None
+    rank = np.where(counts > 0, np.ceil(np.log2(np.maximum(counts, 2))), 0)
+    groups = [np.flatnonzero(rank == r) for r in np.unique(rank[counts > 0])]
+    listed = np.concatenate(groups)
+    place = np.full(n_owners, len(listed), np.int32)
+    place[listed] = np.arange(len(listed))
+    return [block(owners) for owners in groups], place

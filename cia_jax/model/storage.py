@@ -1,0 +1,197 @@
+"""Moving numbers between states, actions and outcomes. No other code knows how they are stored.
+
+Arrays here end in a lane axis L, one lane for each member of the batch, or 1 when every lane
+shares them. With lanes last, a gather reads whole rows.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..numerics.pieces import Pieces, split, total
+from ..numerics.primitives import linear_map
+from ..numerics.records import record, static
+from .layout import PADDING, Layout
+
+Actions = Pieces
+"""One number for each state and action: pieces `[a, S, L]` of the action axis."""
+
+Outcomes = list[Pieces]
+"""One number for each outcome: groups of rows, each as pieces `[k, a, rows, L]`."""
+
+# Past these counts, unrolling costs more in compilation than it saves.
+UNROLLED_ACTIONS = 12
+UNROLLED_TERMS = 48
+
+
+def split_actions(x: Array) -> Actions:
+    """Cuts `[A, S, L]` into pieces."""
+    return split(x, len(x) <= UNROLLED_ACTIONS)
+
+
+def take(x: Array, index: Array) -> Array:
+    """`x[index]` without bounds checks, since tables are checked when a model is built."""
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@record
+class Storage:
+    """A model's shape without its numbers. A layout of None means dense."""
+
+    layout: Layout | None
+    n_states: int = static()
+    n_actions: int = static()
+
+    def per_action(self, x: Array) -> Actions:
+        """Regroups `[L, S, A]` or `[L, S, 1]`."""
+        return split_actions(jnp.broadcast_to(x.T, (self.n_actions, self.n_states, len(x))))
+
+    def arrange(self, x: Array) -> Outcomes:
+        """Regroups `[L, ...]`, in the order of the model's constructor. Padding holds 0."""
+        if self.layout is None or self.layout.edge is None:
+            return self._split([x.T])
+        return self._split([_padded(x.T, edge) for edge in self.layout.edge])
+
+    def at_next_state(self, x: Array) -> Outcomes:
+        """`x[next_state]` for `x` of shape `[S, L]`."""
+        if self.layout is None:
+            return [[x[:, None, None]] for _ in split_actions(jnp.arange(self.n_actions))]
+        flat = linear_map(_gather, _gather_transposed, self, [x])
+        return jax.tree.structure(self.next_state()).unflatten(flat)
+
+    def at_state(self, x: Array) -> list[Array]:
+        """For each group, `x` at the state that acts."""
+        if self.layout is None or self.layout.state is None or len(x) == 1:
+            return [x] * len(self.next_state())
+        return [take(x, state) for state in self.layout.state]
+
+    def next_state(self) -> Outcomes:
+        """The index tables, which have no lane axis."""
+        if self.layout is None:
+            states = jnp.arange(self.n_states, dtype=jnp.int32)[:, None, None]
+            return [[states] for _ in split_actions(jnp.arange(self.n_actions))]
+        return self._split(self.layout.next_state)
+
+    def by_action(self, groups: list[Array], empty: float) -> Actions:
+        """Sorts one result for each row of each group. Actions with no outcome get `empty`."""
+        if self.layout is None or self.layout.place is None:
+            return groups
+        rows = _concatenate([group[0] for group in groups], empty)
+        return [take(rows, place) for place in split_actions(self.layout.place)]
+
+    def add_up(self, terms: Outcomes) -> Actions:
+        """The sum over each action's outcomes."""
+        return self.by_action([total(group) for group in terms], 0)
+
+    def average(self, weights: Outcomes, x: Array) -> Actions:
+        """`Σ weight · x[next_state]`, where a sparse `x` may hold −inf. It is linear in `x`."""
+        if self.layout is None:
+            return [total([w * x[:, None, None]]) for (w,) in weights]
+        return linear_map(_average, _average_transposed, (self, weights), [x])
+
+    def matrix(self, weights: Outcomes, policy: Actions) -> Array:
+        """The state-to-state matrix `[S, S, L]` under a policy. Only for small models."""
+        if self.layout is None:
+            flows = [(w * p).sum(1) for (w,), p in zip(weights, policy, strict=True)]
+            return functools.reduce(jnp.add, flows).swapaxes(0, 1)
+
+        def column(target: Array) -> Array:
+            arrives = jax.tree.map(
+                lambda w, to: jnp.where(to[..., None] == target, w, 0), weights, self.next_state()
+            )
+            return total([p * w for p, w in zip(policy, self.add_up(arrives), strict=True)])
+
+        return jax.vmap(column, out_axes=1)(jnp.arange(self.n_states))
+
+    def flatten(self, x: Outcomes) -> Array:
+        """Lists every outcome, `[slots, L]`, in the order that `find` and predecessors use."""
+        return self.flatten_blocks(self.join(x))
+
+    def flatten_blocks(self, blocks: list[Array]) -> Array:
+        """`flatten` for the result of `join`."""
+        return _concatenate([block.reshape(-1, block.shape[-1]) for block in blocks])
+
+    def join(self, x: Outcomes) -> list[Array]:
+        """Puts the pieces back into their blocks."""
+        groups = [_concatenate(group) for group in x]
+        if self.layout is None or self.layout.place is None:
+            return [jnp.concatenate(groups, axis=1)]
+        return groups
+
+    def find(self, state: Array, action: Array) -> tuple[Array, Array, Array]:
+        """The first slot of a pair's outcomes, the stride between them, and their number."""
+        shapes = [(self.n_states, self.n_actions, self.n_states)]
+        row = action * self.n_states + state
+        if self.layout is not None:
+            shapes = [block.shape for block in self.layout.next_state]
+            row = row if self.layout.place is None else self.layout.place[action, state]
+        first, stride, width = (jnp.zeros_like(row),) * 3
+        slots_before = rows_before = 0
+        for k, a, s in shapes:
+            inside = row >= rows_before
+            first = jnp.where(inside, slots_before + row - rows_before, first)
+            stride, width = jnp.where(inside, a * s, stride), jnp.where(inside, k, width)
+            slots_before, rows_before = slots_before + k * a * s, rows_before + a * s
+        return first, stride, width
+
+    def _split(self, blocks: list[Array]) -> Outcomes:
+        ragged = self.layout is not None and self.layout.place is not None
+        if not ragged and self.n_actions <= UNROLLED_ACTIONS:
+            blocks = [blocks[0][:, a : a + 1] for a in range(self.n_actions)]
+        widest = (
+            0 if self.layout is None else 8 if ragged else min(16, UNROLLED_TERMS // len(blocks))
+        )
+        return [split(block, len(block) <= widest) for block in blocks]
+
+
+def _concatenate(parts: list[Array], last: float | None = None) -> Array:
+    """Joins along axis 0, broadcasting lanes, with an optional extra row that holds `last`."""
+    lanes = max(part.shape[-1] for part in parts)
+    parts = [jnp.broadcast_to(part, (*part.shape[:-1], lanes)) for part in parts]
+    if last is not None:
+        parts.append(jnp.full_like(parts[0][:1], last))
+    return jnp.concatenate(parts)
+
+
+def _padded(x: Array, index: Array) -> Array:
+    entries = take(x, jnp.maximum(index, 0))
+    return jnp.where(index[..., None] == PADDING, jnp.zeros_like(entries), entries)
+
+
+def _gather(storage: Storage, x: list[Array]) -> list[Array]:
+    return [take(x[0], index) for index in jax.tree.leaves(storage.next_state())]
+
+
+def _gather_transposed(storage: Storage, y: list[Array]) -> list[Array]:
+    flows = storage.flatten(jax.tree.structure(storage.next_state()).unflatten(y))
+    return [_sum_into_states(storage, lambda slot, _: _padded(flows, slot))]
+
+
+def _average(constants: tuple[Storage, Outcomes], x: list[Array]) -> Actions:
+    storage, weights = constants
+    ahead = jax.tree.map(lambda index: take(x[0], index), storage.next_state())
+    return storage.add_up(jax.tree.map(lambda w, x: jnp.where(w == 0, 0, w * x), weights, ahead))
+
+
+def _average_transposed(constants: tuple[Storage, Outcomes], y: Actions) -> list[Array]:
+    storage, weights = constants
+    flat, mass = storage.flatten(weights), jnp.concatenate(y)
+    mass = mass.reshape(-1, mass.shape[-1])
+
+    def inflow(slot: Array, pair: Array) -> Array:
+        weight = _padded(flat, slot)
+        return jnp.where(weight == 0, 0, weight * take(mass, pair))
+
+    return [_sum_into_states(storage, inflow)]
+
+
+def _sum_into_states(storage: Storage, inflow: Callable[[Array, Array], Array]) -> Array:
+    assert storage.layout is not None
+    incoming, sums = storage.layout.predecessors, []
+    for slot, pair in zip(incoming.slot, incoming.pair, strict=True):
+        unroll = len(slot) <= (32 if incoming.place is None else 16)
+        sums.append(total(list(map(inflow, split(slot, unroll), split(pair, unroll)))))
+    return sums[0] if incoming.place is None else take(_concatenate(sums, 0), incoming.place)

@@ -1,0 +1,150 @@
+"""Functions that keep their own rules under every JAX transformation.
+
+`jax.custom_jvp` and `custom_vmap` lose their rules in some nestings, such as a second derivative
+through a scan. A primitive never does.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+
+def call_primitive(name: str) -> Primitive:
+    """A primitive that runs its `jaxpr` parameter, and whose other rules are the caller's."""
+
+    def run(*leaves: Array, jaxpr: Any, **_: Any) -> list[Array]:
+        return jaxpr_as_fun(jaxpr)(*leaves)
+
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(run)
+    primitive.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
+    mlir.register_lowering(primitive, mlir.lower_fun(run))
+    return primitive
+
+
+def bind(primitive: Primitive, function: Callable, arguments: tuple, **rules: Any) -> Any:
+    """Calls `function(*arguments)`, on pytrees, as one equation of a `call_primitive`."""
+    leaves, inputs = jax.tree.flatten(arguments)
+    jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    outputs = jax.tree.structure(result)
+    return outputs.unflatten(
+        primitive.bind(*leaves, jaxpr=jaxpr, function=function, inputs=inputs, **rules)
+    )
+
+
+def is_zero(tangent: Any) -> bool:
+    """Whether JAX has marked this tangent as known to be zero."""
+    return isinstance(tangent, ad.Zero | SymbolicZero)
+
+
+def moving(tangents: Any) -> Any:
+    """The tangents with None for each that is known to be zero, so that scans can carry them."""
+    return jax.tree.map(lambda t: None if is_zero(t) else t, tangents, is_leaf=is_zero)
+
+
+def tangent_of(function: Callable, primals: tuple, tangents: tuple) -> Any:
+    """The tangent of `function(*primals)`. Leaves whose tangent is None cost nothing."""
+    leaves, tree = jax.tree.flatten(primals)
+    slopes = tree.flatten_up_to(tangents)
+    active = [i for i, slope in enumerate(slopes) if slope is not None]
+
+    def restricted(*changed: Array) -> Any:
+        new = dict(zip(active, changed, strict=True))
+        return function(*tree.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    return jax.jvp(restricted, [leaves[i] for i in active], [slopes[i] for i in active])[1]
+
+
+_linear_p = call_primitive("linear_map")
+
+
+def linear_map(forward: Callable, transpose: Callable, constants: Any, x: Any) -> Any:
+    """`forward(constants, x)`, linear in `x`, whose adjoint is `transpose(constants, y)`."""
+    return bind(_linear_p, forward, (constants, x), transpose=transpose)
+
+
+def _linear_jvp(primals: Sequence, tangents: Sequence, **params: Any) -> tuple[list, list]:
+    constants, x = params["inputs"].unflatten(primals)
+    d_constants, dx = params["inputs"].unflatten(tangents)
+    forward, terms = params["function"], []
+    if jax.tree.leaves(moving(dx)):
+        dx = jax.tree.map(ad.instantiate_zeros, dx, is_leaf=is_zero)
+        terms.append(_linear_p.bind(*jax.tree.leaves((constants, dx)), **params))
+    if jax.tree.leaves(moving(d_constants)):
+        # An infinite term stays infinite however its coefficient moves.
+        x = jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), x)
+        slope = tangent_of(lambda c: forward(c, x), (constants,), (moving(d_constants),))
+        terms.append(jax.tree.leaves(slope))
+    summed = [functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True)]
+    return _linear_p.bind(*primals, **params), summed
+
+
+def _linear_transpose(cotangents: Sequence, *leaves: Any, **params: Any) -> list:
+    constants, _ = params["inputs"].unflatten(leaves)
+    forward, transpose = params["function"], params["transpose"]
+    y = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
+    result = jax.tree.leaves(linear_map(transpose, forward, constants, y))
+    return [None] * (len(leaves) - len(result)) + result
+
+
+def _linear_batch(leaves: Sequence, axes: Sequence, **params: Any) -> tuple[list, list]:
+    size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
+    n_constants = params["inputs"].children()[0].num_leaves
+    mapped = [0 if i >= n_constants or axis is not None else None for i, axis in enumerate(axes)]
+    fronted = [
+        x if to is None else batching.bdim_at_front(x, axis, size)
+        for x, axis, to in zip(leaves, axes, mapped, strict=True)
+    ]
+    in_axes = params["inputs"].unflatten(mapped)
+    forward, transpose = (jax.vmap(params[f], (in_axes[0], 0)) for f in ("function", "transpose"))
+    result = jax.tree.leaves(linear_map(forward, transpose, *params["inputs"].unflatten(fronted)))
+    return result, [0] * len(result)
+
+
+ad.primitive_jvps[_linear_p] = _linear_jvp
+ad.primitive_transposes[_linear_p] = _linear_transpose
+batching.primitive_batchers[_linear_p] = _linear_batch
+
+_flip_p = Primitive("flip")
+
+
+def flip(x: Array) -> Array:
+    """The transpose of a matrix, as a copy of its own.
+
+    On a CPU, XLA would fuse it into its neighbours as a strided loop that runs ten times slower.
+    """
+    return _flip_p.bind(x) if min(x.shape) >= 4 and x.size >= 2**14 else x.T
+
+
+def _flip_by_copy(x: Array) -> Array:
+    rows = Layout(major_to_minor=(0, 1))
+    return with_layout_constraint(with_layout_constraint(x, rows).T, rows)
+
+
+_flip_p.def_impl(jnp.transpose)
+_flip_p.def_abstract_eval(lambda x: jax.make_jaxpr(jnp.transpose)(x).out_avals[0])
+mlir.register_lowering(_flip_p, mlir.lower_fun(jnp.transpose, multiple_results=False))
+mlir.register_lowering(_flip_p, mlir.lower_fun(_flip_by_copy, multiple_results=False), "cpu")
+ad.deflinear2(_flip_p, lambda cotangent, _: [flip(cotangent)])
+batching.primitive_batchers[_flip_p] = lambda xs, axes: (jnp.moveaxis(xs[0], axes[0], 0).mT, 0)
+
+
+@custom_vmap
+def anywhere(flags: Array) -> Array:
+    """`any`, over `vmap`'s axes too, so that a `cond` on the result still skips a branch."""
+    return flags.any()
+
+
+@anywhere.def_vmap
+def _anywhere_mapped(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return anywhere(flags), False

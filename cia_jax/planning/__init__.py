@@ -1,0 +1,1 @@
+"""The backward pass: one backup, run over a horizon or to its fixed point."""

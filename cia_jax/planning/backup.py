@@ -1,0 +1,304 @@
+"""One step of message passing. It serves both horizons and every storage.
+
+    Q(s, a) = r(s, a) + reduce over outcomes of (payoff + γ V(s'))
+    V(s)    = β log Σ_a w(a|s) exp(Q(s, a) / β)
+
+The backups differ only in the reduction: a mean, a soft maximum, or a certainty equivalent.
+"""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..model.storage import Actions, Outcomes
+from ..model.transitions import Transitions
+from ..numerics.pieces import each, largest, total
+from ..numerics.records import record, static
+from ..numerics.softmax import (
+    boltzmann,
+    certainty_equivalent,
+    finite_part,
+    peak_and_mass,
+    scale,
+    soft_maximum,
+)
+from .problem import Problem
+
+
+class Choice(NamedTuple):
+    """The action values at one step, and the policy that follows from them."""
+
+    q: Actions
+    policy: Actions
+    log_policy: Actions
+
+
+@record
+class Backup:
+    """The terms of the equations above. Values are `[S, L]`, and settings are `[L]` or `[1]`."""
+
+    transitions: Transitions
+    reward: Actions
+    """−inf for a forbidden action. Under a mean, the payoffs are already averaged into it."""
+    payoff: Outcomes | None
+    """An outcome's own reward, plus the discounted terminal value if it ends the episode."""
+    allowed: Actions
+    weight: Actions | None
+    count: Array | None
+    """Under the uniform prior, the number of allowed actions, which divides the weights."""
+    terminal: Array
+    terminal_value: Array
+    temperature: Array
+    discount: Array | None
+    leak: Array
+    risk: Array | None
+    exact: bool = static()
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        """From a problem with one axis of lanes."""
+        given, storage = problem.arrays, problem.storage
+        transitions = Transitions.of(storage, given.probability, given.terminated, problem.eps)
+        zero = jnp.zeros((1, storage.n_states), given.temperature.dtype)
+        terminal_value = (zero if given.terminal_value is None else given.terminal_value).T
+
+        possible = jax.tree.map(lambda p: p > 0, transitions.probability)
+        payoff = None
+        if given.outcome_reward is not None:
+            payoff = storage.arrange(given.outcome_reward)
+            possible = jax.tree.map(lambda ok, r: ok & (r > -jnp.inf), possible, payoff)
+        if transitions.terminated is not None and given.terminal_value is not None:
+            last = storage.at_next_state(scale(given.discount, terminal_value))
+            last = jax.tree.map(lambda end, v: jnp.where(end, v, 0), transitions.terminated, last)
+            payoff = _add(payoff, last)
+
+        reward = storage.per_action(given.reward)
+        allowed = storage.by_action([largest(group) for group in possible], False)
+        allowed = each(lambda ok, r: ok & (r > -jnp.inf), allowed, reward)
+        weight = None
+        if given.action_prior is not None:
+            weight = storage.per_action(given.action_prior)
+            allowed = each(lambda ok, w: ok & (w > 0), allowed, weight)
+            weight = [jnp.where(w > 0, w, 1) for w in weight]
+        reward = each(lambda ok, r: jnp.where(ok, r, -jnp.inf), allowed, reward)
+        exact = problem.method.backup == "exact"
+        if payoff is not None and not exact and given.risk is None:
+            reward, payoff = each(jnp.add, reward, transitions.mean(payoff)), None
+        return cls(
+            transitions=transitions,
+            reward=reward,
+            payoff=payoff,
+            allowed=allowed,
+            weight=weight,
+            count=_count(allowed, zero) if problem.method.prior == "uniform" else None,
+            terminal=given.terminal.T,
+            terminal_value=terminal_value,
+            temperature=given.temperature,
+            discount=given.discount,
+            leak=zero[:, 0] if given.leak is None else given.leak,
+            risk=given.risk,
+            exact=exact,
+        )
+
+    @property
+    def averages(self) -> bool:
+        """Whether outcomes are reduced by their mean."""
+        return not self.exact and self.risk is None
+
+    @property
+    def zeros(self) -> Array:
+        """A value of 0 for every state and lane."""
+        return jnp.zeros((len(self.terminal), len(self.temperature)), self.temperature.dtype)
+
+    def discounted(self, x: Array) -> Array:
+        """`γ x` for a finite `x`."""
+        return x if self.discount is None else self.discount * x
+
+    # The same equations for other rewards.
+
+    def plus(self, step_reward: Array | None) -> Self:
+        """With a step's own reward `[L, S, A]` added."""
+        if step_reward is None:
+            return self
+        extra = self.transitions.storage.per_action(step_reward)
+        allowed = each(lambda ok, r: ok & (r > -jnp.inf), self.allowed, extra)
+        count = None if self.count is None else _count(allowed, self.count)
+        reward = each(jnp.add, self.reward, extra)
+        return dataclasses.replace(self, reward=reward, allowed=allowed, count=count)
+
+    def at_step(self, step: Array | int) -> Self:
+        """The exact backup discounts the evidence at a step, and not the value after it."""
+        if not self.exact or self.discount is None:
+            return self
+        factor = jnp.where(step == 0, 1, lax.pow(self.discount, jnp.maximum(step, 1)))
+        earned = self.reward, self.payoff, self.terminal_value
+        reward, payoff, terminal_value = jax.tree.map(lambda x: scale(factor, x), earned)
+        return dataclasses.replace(
+            self, reward=reward, payoff=payoff, terminal_value=terminal_value, discount=None
+        )
+
+    def centred(self, ahead: Array, here: Array | None = None) -> Self:
+        """The backup from `V' − ahead` to `V − here`, which is reward shaping by those offsets.
+
+        Large parts cancel once, here, and the small differences that decide a policy keep their
+        digits. Offsets are `[1, L]` or `[S, L]`. Without `here`, it is `ahead` on both sides.
+        """
+        dynamics, storage = self.transitions, self.transitions.storage
+        base = self.discounted(ahead)
+        lift = self.leak * ahead if here is None else here - base
+        reward, payoff = [r - lift for r in self.reward], self.payoff
+        rise = self.rise(ahead)
+        if self.averages:
+            reward = each(lambda r, lost: r - lost * base, reward, dynamics.shortfall)
+            if rise is not None:
+                mean = storage.add_up(jax.tree.map(jnp.multiply, dynamics.onward, rise))
+                reward = each(jnp.add, reward, mean)
+        else:
+            if dynamics.terminated is not None:
+                rise = self._ending_on([-x for x in storage.at_state(base)], rise)
+            payoff = _add(payoff, rise)
+            if self.risk is not None:
+                reward = each(lambda r, excess: r + excess * base, reward, dynamics.excess)
+        terminal_value = self.terminal_value - (ahead if here is None else here)
+        return dataclasses.replace(
+            self, reward=reward, payoff=payoff, terminal_value=terminal_value
+        )
+
+    def rise(self, offset: Array) -> Outcomes | None:
+        """`γ (offset(s') − offset(s))`, or None if all states have one offset."""
+        if len(offset) == 1:
+            return None
+        storage = self.transitions.storage
+        groups = zip(storage.at_next_state(offset), storage.at_state(offset), strict=True)
+        return [[self.discounted(there - here) for there in group] for group, here in groups]
+
+    def sealed(self, wall: float) -> Self:
+        """With every way of ending the episode worth `wall` more."""
+        dynamics, reward, payoff = self.transitions, self.reward, self.payoff
+        if dynamics.terminated is not None:
+            walls = self._ending_on(
+                [jnp.asarray(wall, self.leak.dtype)] * len(dynamics.onward), None
+            )
+            if self.averages:
+                reward = each(jnp.add, reward, dynamics.mean(walls))
+            else:
+                payoff = _add(payoff, walls)
+        return dataclasses.replace(self, reward=reward, payoff=payoff)
+
+    def _ending_on(self, values: list[Array], otherwise: Outcomes | None) -> Outcomes:
+        terminated = self.transitions.terminated
+        assert terminated is not None
+        otherwise = otherwise or jax.tree.map(lambda _: 0, terminated)
+        return [
+            [jnp.where(ends, value, other) for ends, other in zip(group, others, strict=True)]
+            for group, others, value in zip(terminated, otherwise, values, strict=True)
+        ]
+
+    # The equations.
+
+    def outcome_values(self, value: Array) -> Outcomes:
+        """`payoff + γ V(s')`, with no next value after a terminated outcome."""
+        ahead = self.transitions.storage.at_next_state(scale(self.discount, value))
+        if self.transitions.terminated is not None:
+            ahead = self._ending_on([jnp.zeros((), value.dtype)] * len(ahead), ahead)
+        return ahead if self.payoff is None else jax.tree.map(jnp.add, ahead, self.payoff)
+
+    def _reduce(self, outcomes: Outcomes) -> tuple[Actions, Actions | None]:
+        dynamics, storage = self.transitions, self.transitions.storage
+        groups = list(zip(outcomes, dynamics.probability, strict=True))
+        if self.risk is not None:
+            worth = [certainty_equivalent(xs, _shares(ps), self.risk) for xs, ps in groups]
+            sure = storage.by_action(worth, 0)
+            return each(lambda excess, x: scale(1 + excess, x), dynamics.excess, sure), None
+        parts = [
+            peak_and_mass(
+                each(lambda x, p: jnp.where(p > 0, x, -jnp.inf), xs, ps),
+                [jnp.where(p > 0, p, 1) for p in ps],
+                self.temperature,
+            )
+            for xs, ps in groups
+        ]
+        peaks = [peak for peak, _, _ in parts]
+        masses = [jnp.broadcast_to(top + rest, peak.shape) for peak, top, rest in parts]
+        return storage.by_action(peaks, -jnp.inf), storage.by_action(masses, 1)
+
+    def _ahead(self, value: Array) -> tuple[Actions, Actions | None]:
+        """`Q − r` as `x + β log mass`. Keeping the mass apart saves `value` a log an action."""
+        dynamics = self.transitions
+        if self.averages:
+            return [scale(self.discount, x) for x in dynamics.expect(value)], None
+        if not self.exact or dynamics.dense is None or self.payoff is not None:
+            return self._reduce(self.outcome_values(value))
+        peak, masses, lost = dynamics.expect_exponential(value, self.temperature)
+        quick = [jnp.broadcast_to(peak, m.shape) for m in masses], [m + (m == 0) for m in masses]
+        return lax.cond(lost, lambda: self._reduce(self.outcome_values(value)), lambda: quick)
+
+    def _with_mass(self, ahead: Actions, masses: Actions | None) -> Actions:
+        if masses is None:
+            return ahead
+        return each(lambda x, mass: x + self.temperature * jnp.log(mass), ahead, masses)
+
+    def action_values(self, value: Array) -> Actions:
+        """Q, from the next step's V."""
+        return each(jnp.add, self.reward, self._with_mass(*self._ahead(value)))
+
+    def value(self, value: Array, *, precise: bool = False) -> Array:
+        """V, from the next step's V."""
+        ahead, weight = self._ahead(value)
+        if self.weight is not None:
+            weight = self.weight if weight is None else each(jnp.multiply, weight, self.weight)
+        q = each(jnp.add, self.reward, ahead)
+        acting = soft_maximum(q, weight, self.temperature, self.count, precise=precise)
+        return jnp.where(self.terminal, self.terminal_value, acting)
+
+    def choose(self, q: Actions, tie: Array) -> Choice:
+        """The policy `w exp((Q − V)/β)`. At β = 0, actions within `tie` of the best share it."""
+        open_ = [jnp.where(self.terminal, -jnp.inf, x) for x in q]
+        return Choice(q, *boltzmann(open_, self.weight, self.temperature, lax.stop_gradient(tie)))
+
+    def bound(self, value: Array, choice: Choice) -> Array:
+        """`E[Q] − β KL(policy ‖ w)`: the variational bound on V for a policy that is held fixed.
+
+        The best policy makes it tight, so it has V's derivative, even among ties at β = 0.
+        """
+        log_weight = [0.0] * len(choice.q) if self.weight is None else each(jnp.log, self.weight)
+        shared = 0.0 if self.count is None else jnp.log(self.count)
+
+        def term(q: Array, policy: Array, log_policy: Array, log_weight: Array) -> Array:
+            surprise = log_weight - shared - finite_part(log_policy)
+            return policy * (finite_part(q) + self.temperature * surprise)
+
+        terms = each(term, self.action_values(value), choice.policy, choice.log_policy, log_weight)
+        return jnp.where(self.terminal, finite_part(self.terminal_value), total(terms))
+
+    def believed(self, value: Array) -> Transitions:
+        """The dynamics as the backup weighs them: each outcome by Q's derivative in its value."""
+        if self.averages:
+            return self.transitions
+        outcomes = jax.tree.map(
+            lambda x, p: jnp.broadcast_to(x, (*p.shape[:-1], len(self.temperature))),
+            self.outcome_values(value),
+            self.transitions.probability,
+        )
+        q, pullback = jax.vjp(lambda x: self._with_mass(*self._reduce(x)), outcomes)
+        (weights,) = pullback([(x > -jnp.inf).astype(x.dtype) for x in q])
+        excess = self.transitions.excess
+        return self.transitions.reweighted(
+            weights, each(jnp.zeros_like, excess) if self.exact else excess
+        )
+
+
+def _add(a: Outcomes | None, b: Outcomes | None) -> Outcomes | None:
+    return (a or b) if a is None or b is None else jax.tree.map(jnp.add, a, b)
+
+
+def _count(allowed: Actions, like: Array) -> Array:
+    return jnp.maximum(total([ok.astype(like.dtype) for ok in allowed]), 1)
+
+
+def _shares(probabilities: list[Array]) -> list[Array]:
+    mass = total(probabilities)
+    return [p / jnp.where(mass > 0, mass, 1) for p in probabilities]

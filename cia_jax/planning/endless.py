@@ -1,0 +1,101 @@
+"""Telling infinite values from slow convergence when nothing is discounted.
+
+Every claim rests on a certificate. The backup is monotone and commutes with adding a constant. So
+if it raises each value in a set even when all that is outside the set is worth −inf, it raises
+them for ever; and if it lowers each even when the outside is worth +inf, they fall for ever.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..numerics.fixpoint import settle, settle_within
+from ..numerics.pieces import each, largest
+from ..numerics.softmax import finite_part
+from .backup import Backup
+
+
+def ruined(backup: Backup, dead: Array) -> Array:
+    """`dead`, and every state whose value it forces to −inf."""
+
+    def spread(dead: Array) -> Array:
+        return dead | (backup.value(jnp.where(dead, -jnp.inf, backup.zeros)) == -jnp.inf)
+
+    return settle(spread, dead)
+
+
+def trapped(backup: Backup, dead: Array) -> Array:
+    """The living states with no way to the end of an episode."""
+    dynamics, value = backup.transitions, jnp.where(dead, -jnp.inf, backup.zeros)
+    usable = [q > -jnp.inf for q in backup.action_values(value)]
+    free = backup.terminal | (backup.leak > 0)
+    if dynamics.terminated is not None:
+        ends = dynamics.endings().onward
+        if backup.payoff is not None:
+            ends = jax.tree.map(lambda p, r: jnp.where(r > -jnp.inf, p, 0), ends, backup.payoff)
+        free |= largest(each(lambda ok, p: ok & (p > 0), usable, dynamics.storage.add_up(ends)))
+    if backup.payoff is not None:
+        open_ = jax.tree.map(
+            lambda p, r: jnp.where(r > -jnp.inf, p, 0), dynamics.probability, backup.payoff
+        )
+        dynamics = dynamics.reweighted(open_, dynamics.excess)
+
+    def spread(free: Array) -> Array:
+        return free | (largest(each(jnp.logical_and, usable, dynamics.reaches(free))) & ~dead)
+
+    return ~settle(spread, free & ~dead) & ~dead
+
+
+def _change_within(backup: Backup, value: Array, wall: float) -> Callable[[Array], Array]:
+    """The backup's change to `value`, as a function of the set outside which all is `wall`."""
+    sealed, alive = backup.sealed(wall), value > -jnp.inf
+    return lambda inside: (
+        sealed.value(jnp.where(inside | ~alive, value, wall), precise=True) - finite_part(value)
+    )
+
+
+def _core(holds: Callable[[Array], Array], candidates: Array, limit: Array | int) -> Array:
+    """The largest subset on which `holds(subset)`, or nothing if `limit` rounds do not find it."""
+    core, settled = settle_within(lambda inside: inside & holds(inside), candidates, limit)
+    return core & settled
+
+
+def rising(backup: Backup, value: Array, margin: Array, among: Array, limit: Array | int) -> Array:
+    """States that can keep among themselves while every value gains at least `margin`."""
+    change = _change_within(backup, value, -jnp.inf)
+    return _core(lambda inside: change(inside) >= margin, among & ~backup.terminal, limit)
+
+
+def falling(backup: Backup, value: Array, margin: Array, among: Array, limit: Array | int) -> Array:
+    """States that lose more than `margin` a step however good it would be to get out."""
+    # Finite, since +inf would meet −inf, and far beyond any value that could be resolved.
+    change = _change_within(backup, value, float(jnp.finfo(value.dtype).max) ** 0.75)
+    return _core(lambda inside: change(inside) < -margin, among & ~backup.terminal, limit)
+
+
+class Survey(NamedTuple):
+    """What can be told from a model's rewards and structure, before solving it."""
+
+    dead: Array
+    """`[S, L]`: the value is −inf."""
+    trapped: Array
+    """`[S, L]`: no episode from here can end."""
+    lingers: Array
+    """At temperature 0, some loop may cost nothing, so that there may be many fixed points."""
+    creeps: Array
+    """Above temperature 0, some loop costs nothing and has a way out. Each longer horizon then
+    adds more ways of leaving it, and the values grow for ever, if only as its logarithm."""
+
+
+def survey(backup: Backup, dead: Array) -> Survey:
+    """Surveys a model, given some states that are known to be worth −inf."""
+    dead, zeros = ruined(backup, dead), backup.zeros
+    shut_in, inside = trapped(backup, dead), ~dead & ~backup.terminal & (backup.leak == 0)
+    cold = backup.temperature == 0
+    lingers = cold & (inside & (_change_within(backup, zeros, -jnp.inf)(inside) >= 0)).any(0)
+    warm = ~cold if backup.risk is None else ~cold & (backup.risk >= 0)
+    free_loop = rising(backup, zeros, zeros, inside & ~shut_in & warm, len(dead) + 1)
+    return Survey(dead, shut_in, lingers, free_loop.any(0))

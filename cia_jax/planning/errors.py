@@ -1,0 +1,54 @@
+"""Turning a failed member's status into an exception."""
+
+import numpy as np
+from jax import Array
+
+from ..model import checks
+from ..model.mdp import MDP
+from .problem import Settings, inputs
+from .solution import ConvergenceError, Status
+
+
+def raise_on_failure(
+    mdp: MDP, settings: Settings, status: Array, error_bound: Array | None = None
+) -> None:
+    """Raises for the first member that failed, unless `status` is still being traced."""
+    if not checks.is_known(status) or not (codes := np.asarray(status)).any():
+        return
+    index = checks.first(codes != 0)
+    code, method = Status(codes[index]), settings.method
+    if code == Status.BAD_INPUT:
+        # The arrays were traced when they were given, so this is the first chance to check them.
+        for name, (x, rule, own) in inputs(mdp, settings).items():
+            if x is not None:
+                checks.require(name, x, rule, ["index"] * own)
+    where = ""
+    if codes.ndim:
+        temperature = np.broadcast_to(np.asarray(settings.temperature), codes.shape)[index]
+        where = (
+            f" for {np.count_nonzero(codes)} of {codes.size} members, first at"
+            f" {tuple(map(int, index))} with temperature {temperature:.4g}"
+        )
+    bound = np.inf if error_bound is None else np.asarray(error_bound)[index]
+    reached = f" The error is at most {bound:.2g}." if np.isfinite(bound) else ""
+    if code == Status.NO_FINITE_SOLUTION:
+        remedy = ', prior="uniform"' if method.prior == "counting" else ""
+        message = (
+            f"no finite solution{where}: some states gain more the longer an episode lasts, so their"
+            f" values grow without limit. Use a horizon, a discount below 1{remedy}, a lower"
+            " temperature or a cost on each step."
+        )
+    elif code == Status.OUT_OF_ITERATIONS:
+        message = (
+            f"out of iterations{where}: {method.max_iterations:,} backups did not converge.{reached}"
+            " Raise max_iterations, or use a horizon or a lower discount."
+        )
+    else:
+        dtype = settings.temperature.dtype
+        remedy = "a horizon or a lower discount" if method.horizon is None else "smaller rewards"
+        if dtype == np.float32:
+            remedy = f"float64 (JAX_ENABLE_X64=1), {remedy}"
+        message = (
+            f"out of precision{where}: {dtype} cannot resolve the values.{reached} Use {remedy}."
+        )
+    raise ConvergenceError(message, code)

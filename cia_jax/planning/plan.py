@@ -1,0 +1,199 @@
+"""The result of planning."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..model.mdp import MDP
+from ..numerics.failure import nan_unless
+from ..numerics.records import record, static
+from ..numerics.softmax import boltzmann, scale, soft_maximum
+from . import finite, stationary
+from .arguments import require_room
+from .backup import Backup, Choice
+from .lanes import over_lanes
+from .problem import Problem, Settings
+from .solution import Solution, Status
+
+
+@record
+class Plan:
+    """Values for a batch of problems. Q and the policy are one backup away, made when asked for.
+
+    With a horizon T, `value` is `[..., T+1, S]`, and `q`, `policy` and `log_policy` are
+    `[..., T, S, A]`. With none there is no step axis. A member that failed is NaN throughout.
+    """
+
+    mdp: MDP
+    settings: Settings
+    solution: Solution
+    batch_rank: int = static()
+
+    @property
+    def value(self) -> Array:
+        """V, in reward units. `value / temperature` is the log of the backward message."""
+        return _value(self.solution)
+
+    @property
+    def q(self) -> Array:
+        """Q: −inf for a forbidden action, and for every action of a terminal state."""
+        return _by_action(self, "q")
+
+    @property
+    def policy(self) -> Array:
+        """The probability of each action. Rows are all zero where there is nothing to choose."""
+        return _by_action(self, "policy")
+
+    @property
+    def log_policy(self) -> Array:
+        """The log of `policy`, accurate where that underflows."""
+        return _by_action(self, "log_policy")
+
+    @property
+    def log_evidence(self) -> Array:
+        """`[...]`: log Z, the log probability of the evidence with the start drawn from `initial`."""
+        self.require_posterior("log_evidence")
+        return _log_evidence(self)
+
+    @property
+    def converged(self) -> Array:
+        """`[...]`: whether each member has an answer."""
+        return self.solution.status == Status.CONVERGED
+
+    @property
+    def status(self) -> Array:
+        """`[...]`: how each member's solve ended, as a `Status`."""
+        return self.solution.status
+
+    @property
+    def iterations(self) -> Array:
+        """`[...]`: the number of backups that the solve took."""
+        counted = self.solution.iterations
+        return jnp.full_like(self.status, self.horizon or 0) if counted is None else counted
+
+    @property
+    def error_bound(self) -> Array | None:
+        """`[...]`: a bound on the error in `value`. None with a horizon, where none is iterated."""
+        return self.solution.error_bound
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes of every field."""
+        return self.solution.status.shape
+
+    @property
+    def temperature(self) -> Array:
+        """The temperature, as it was given."""
+        return self.settings.temperature
+
+    @property
+    def discount(self) -> Array | None:
+        """The discount, as it was given."""
+        return self.settings.discount
+
+    @property
+    def horizon(self) -> int | None:
+        """The number of steps, or None."""
+        return self.settings.method.horizon
+
+    @property
+    def backup(self) -> str:
+        """Either "soft" or "exact"."""
+        return self.settings.method.backup
+
+    @property
+    def prior(self) -> str:
+        """Either "counting", "uniform", or "model" for the model's own `action_prior`."""
+        return self.settings.method.prior
+
+    def require_posterior(self, name: str) -> None:
+        """Raises `ValueError` if the plan has no posterior. In a batch, cold members are NaN."""
+        if self.backup != "exact":
+            raise ValueError(f'{name} belongs to the posterior, so it needs backup="exact"')
+        temperature = self.temperature
+        known = temperature.ndim == 0 and not isinstance(temperature, jax.core.Tracer)
+        if known and float(temperature) == 0:
+            raise ValueError(f"{name} does not exist at temperature 0, which has no posterior")
+
+    def require_room_for_actions(self, what: str) -> None:
+        """Raises `ValueError` unless a number for each step, state and action would fit."""
+        size = (self.horizon or 1) * self.mdp.n_states * self.mdp.n_actions
+        require_room(self.mdp, self.settings, size, what, self.batch_shape)
+
+    def __repr__(self) -> str:
+        reach = "no horizon" if self.horizon is None else f"horizon {self.horizon}"
+        batch = f", batch {self.batch_shape}" if self.batch_shape else ""
+        return f"Plan({self.backup} backup, {self.prior} prior, {reach}{batch}, {self.mdp!r})"
+
+
+def over_members(kernel: Callable, plan: Plan, *tables: Any) -> Any:
+    """`kernel(problem, solution, *tables)` over a plan's lanes. Tables have its full batch shape.
+
+    A plan that came out of `vmap` has further leading axes on every leaf, and is mapped again.
+    """
+    if len(plan.batch_shape) > plan.batch_rank:
+        return jax.vmap(functools.partial(over_members, kernel))(plan, *tables)
+    return over_lanes(kernel, Problem.of(plan.mdp, plan.settings), plan.solution, *tables)
+
+
+def start_distribution(problem: Problem, solution: Solution) -> tuple[Array, Array]:
+    """The posterior over the first state, `[S, L]`, and log Z."""
+    offset, relative = solution.offset, solution.relative
+    if problem.method.horizon is not None:
+        offset, relative = offset[:, 0], relative[:, 0]
+    prior, temperature = problem.arrays.initial.T, problem.arrays.temperature
+    possible = (prior > 0) & (relative.T > -jnp.inf)
+    peak = jnp.where(possible, offset.T, -jnp.inf).max(0)
+    peak = jax.lax.stop_gradient(jnp.where(possible.any(0), peak, 0))
+    values = [jnp.where(possible, (offset.T - peak) + relative.T, -jnp.inf)]
+    weights, warm = [jnp.where(possible, prior, 1)], jnp.where(temperature > 0, temperature, 1)
+    (posterior,), _ = boltzmann(values, weights, warm)
+    return posterior, scale(1 / warm, peak + soft_maximum(values, weights, warm))
+
+
+def has_posterior(problem: Problem, solution: Solution) -> Array:
+    """`[L]`: which lanes have one."""
+    return (solution.status == Status.CONVERGED) & (problem.arrays.temperature > 0)
+
+
+@jax.jit
+def _value(solution: Solution) -> Array:
+    return nan_unless(solution.status == Status.CONVERGED, solution.offset + solution.relative)
+
+
+@jax.jit
+def _log_evidence(plan: Plan) -> Array:
+    def kernel(problem: Problem, solution: Solution) -> Array:
+        return nan_unless(
+            has_posterior(problem, solution), start_distribution(problem, solution)[1]
+        )
+
+    return over_members(kernel, plan)
+
+
+@jax.jit(static_argnums=1)
+def _by_action(plan: Plan, field: str) -> Array:
+    plan.require_room_for_actions(field)
+
+    def table(choice: Choice, offset: Array, terminal: Array) -> Array:
+        pieces = getattr(choice, field)
+        if field == "q":
+            pieces = [jnp.where(terminal, -jnp.inf, q + offset) for q in pieces]
+        return jnp.concatenate(pieces)
+
+    def kernel(problem: Problem, solution: Solution) -> Array:
+        terminal = problem.arrays.terminal.T
+        if plan.horizon is None:
+            choice = stationary.Policy.of(Backup.of(problem), solution).choice
+            result = table(choice, solution.offset.T, terminal).T
+        else:
+            _, result = finite.walk(
+                problem, solution, lambda _, at: (None, table(at.choice, at.offset, terminal)), None
+            )
+        return nan_unless(solution.status == Status.CONVERGED, result)
+
+    return over_members(kernel, plan)

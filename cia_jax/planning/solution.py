@@ -1,0 +1,45 @@
+"""What a solver returns, and how it says that it failed."""
+
+import enum
+
+from jax import Array
+
+from ..numerics.records import record
+
+
+class Status(enum.IntEnum):
+    """How the solve of one batch member ended."""
+
+    CONVERGED = 0
+    BAD_INPUT = 1
+    NO_FINITE_SOLUTION = 2
+    OUT_OF_ITERATIONS = 3
+    OUT_OF_PRECISION = 4
+
+
+class ConvergenceError(RuntimeError):
+    """A solve has no finite answer, or did not reach one. `status` says which."""
+
+    def __init__(self, message: str, status: Status = Status.OUT_OF_ITERATIONS) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@record
+class Solution:
+    """The values, as `offset + relative`, with batch axes first.
+
+    Derivatives flow through `relative` alone. A failed member holds harmless finite numbers, and
+    turns to NaN only in the results that users see.
+    """
+
+    offset: Array
+    """`[..., T+1, 1]` with a horizon, and `[..., S]` without."""
+    relative: Array
+    status: Array
+    iterations: Array | None = None
+    error_bound: Array | None = None
+    tie: Array | None = None
+    """`[..., S]`: how far apart equal action values may have come out."""
+    endless: Array | None = None
+    """Whether some state has a finite value although its episode never ends."""

@@ -1,0 +1,111 @@
+"""Planning: the backward pass."""
+
+from typing import Any
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike
+
+from ..model.checks import count
+from ..model.mdp import MDP
+from ..numerics.failure import nan_unless
+from ..numerics.records import is_traced
+from . import finite
+from .arguments import batch_shape, require_room, settings_of, working_numbers
+from .errors import raise_on_failure
+from .lanes import over_lanes
+from .plan import Plan
+from .problem import Problem, Settings
+from .solution import Solution, Status
+from .solver import solve_problem
+
+
+def solve(
+    mdp: MDP,
+    *,
+    temperature: ArrayLike = 1.0,
+    horizon: int | None = None,
+    discount: ArrayLike | None = None,
+    backup: str = "soft",
+    prior: str | None = None,
+    terminal_value: ArrayLike | None = None,
+    step_reward: ArrayLike | None = None,
+    risk: ArrayLike | None = None,
+    throw: bool = True,
+    tolerance: float | None = None,
+    max_iterations: int | None = None,
+) -> Plan:
+    """Plans in a model, or in a batch: the leading axes of all arrays broadcast as in NumPy.
+
+    Args:
+        mdp: the model.
+        temperature: `[...]`, at least 0. At 0 this is ordinary dynamic programming.
+        horizon: the number of steps. Give it, `discount` or both.
+        discount: `[...]`, from 0 to 1. With no horizon, 1 plans until the episode ends.
+        backup: "soft" is maximum-entropy control. "exact" is the posterior given that every step
+            was optimal, which also counts on luck.
+        prior: "counting" (the soft default) gives each allowed action weight 1, and "uniform"
+            (the exact default) divides 1 among them.
+        terminal_value: `[..., S]`, collected in the state where an episode stops.
+        step_reward: `[..., T, S, A]`, added to the reward.
+        risk: `[...]`. The soft backup then values outcomes by `log E exp(risk · x) / risk`.
+            Negative is cautious.
+        throw: whether a member with no answer raises. If not, and always under a JAX
+            transformation, it is NaN and its `converged` is false.
+        tolerance: with no horizon, stop once the error is under this share of the largest value.
+            By default it is 1e-5 in float32 and 1e-9 in float64, and a few more rounds are spent
+            on getting to rounding.
+        max_iterations: with no horizon, the most backups to spend. By default 100,000, or 8 for
+            each state if that is more.
+
+    Raises:
+        ValueError: for bad input, naming the argument, the place and the value.
+        ConvergenceError: if there is no finite answer, or it was not reached.
+    """
+    settings = settings_of(
+        mdp,
+        temperature=temperature,
+        horizon=horizon,
+        discount=discount,
+        backup=backup,
+        prior=prior,
+        terminal_value=terminal_value,
+        step_reward=step_reward,
+        risk=risk,
+        tolerance=tolerance,
+        max_iterations=max_iterations,
+    )
+    require_room(mdp, settings, working_numbers(mdp, settings), "a plan")
+    plan = plan_of(mdp, settings)
+    if throw and not is_traced((mdp, settings)):
+        raise_on_failure(mdp, settings, plan.status, plan.error_bound)
+    return plan
+
+
+def plan_of(mdp: MDP, settings: Settings) -> Plan:
+    """`solve` for settings that have been checked. It never raises."""
+    return Plan(mdp, settings, _solve(mdp, settings), len(batch_shape(mdp, settings)))
+
+
+@jax.jit
+def _solve(mdp: MDP, settings: Settings) -> Solution:
+    return solve_problem(Problem.of(mdp, settings))
+
+
+def start_value(mdp: MDP, *, horizon: int, throw: bool = True, **plan_options: Any) -> Array:
+    """`solve(...).value[..., 0, :]`, for horizons whose table of values would not fit.
+
+    Its gradient recomputes the steps, so memory grows with the square root of the horizon.
+    """
+    settings = settings_of(mdp, horizon=count("horizon", horizon, 1), **plan_options)
+    require_room(mdp, settings, 2 * mdp.n_states + horizon, "the values")
+    value, status = _start_value(mdp, settings)
+    if throw and not is_traced((mdp, settings)):
+        raise_on_failure(mdp, settings, status)
+    return value
+
+
+@jax.jit
+def _start_value(mdp: MDP, settings: Settings) -> tuple[Array, Array]:
+    value, status = over_lanes(finite.first_value, Problem.of(mdp, settings))
+    return nan_unless(status == Status.CONVERGED, value), status

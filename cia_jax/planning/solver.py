@@ -1,0 +1,85 @@
+"""The solvers as one JAX primitive, with rules of its own for `vmap` and for derivatives."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters import ad, batching
+
+from ..numerics.primitives import bind, call_primitive, moving, tangent_of
+from . import finite, stationary
+from .backup import Backup
+from .lanes import over_lanes
+from .problem import Method, Problem
+from .solution import Solution
+
+_solve_p = call_primitive("solve")
+
+
+def solve_problem(problem: Problem) -> Solution:
+    """The values of every member of the batch."""
+    return bind(_solve_p, _run, (problem,))
+
+
+def _run(problem: Problem) -> Solution:
+    return over_lanes(stationary.solve if problem.method.horizon is None else finite.solve, problem)
+
+
+def _batch(leaves: Sequence, axes: Sequence, *, inputs: Any, **_: Any) -> tuple[list, list]:
+    """A mapped axis becomes one more batch axis, so it joins the lanes and runs as fast."""
+    (problem,) = inputs.unflatten(
+        [
+            x[None] if at is None else jnp.moveaxis(x, at, 0)
+            for x, at in zip(leaves, axes, strict=True)
+        ]
+    )
+    tables = jax.tree.leaves(problem.storage)
+    if all(len(table) == 1 for table in tables):
+        storage = jax.tree.map(lambda x: x[0], problem.storage)
+        solution = solve_problem(dataclasses.replace(problem, storage=storage))
+    else:
+        # Models with different index tables share no gather.
+        size = max(map(len, tables))
+        stacked = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), problem)
+        solution = jax.lax.map(solve_problem, stacked)
+    result = jax.tree.leaves(solution)
+    return result, [0] * len(result)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _values(method: Method, terms: tuple[Backup, Array | None], solution: Solution) -> Array:
+    """The solved values as a function of the backup's terms, for the rule below."""
+    return solution.relative
+
+
+@functools.partial(_values.defjvp, symbolic_zeros=True)
+def _values_jvp(method: Method, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (terms, solution), slopes = primals, moving(tangents[0])
+    if method.horizon is None:
+        return solution.relative, stationary.tangent(terms, slopes, solution, method.max_iterations)
+    return solution.relative, finite.tangent(terms, slopes, solution)
+
+
+def _jvp(primals: Sequence, tangents: Sequence, *, inputs: Any, **_: Any) -> tuple[list, list]:
+    (problem,) = inputs.unflatten(primals)
+    solution = solve_problem(problem)
+
+    def values(problem: Problem, solution: Solution) -> Array:
+        return _values(problem.method, (Backup.of(problem), problem.arrays.step_reward), solution)
+
+    slope = tangent_of(
+        lambda problem: over_lanes(values, problem, solution),
+        (problem,),
+        moving(inputs.unflatten(tangents)),
+    )
+    zeros = jax.tree.map(lambda x: ad.Zero(jax.typeof(x).to_tangent_aval()), solution)
+    slopes = dataclasses.replace(zeros, relative=slope)
+    return jax.tree.leaves(solution), jax.tree.structure(solution).flatten_up_to(slopes)
+
+
+batching.primitive_batchers[_solve_p] = _batch
+ad.primitive_jvps[_solve_p] = _jvp
