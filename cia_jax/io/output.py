@@ -1,0 +1,73 @@
+"""Writing results: as CSV, TSV or JSON, and whole or not at all."""
+
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from .text import defuse
+
+
+@contextmanager
+def replacing(path: str | Path) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` only if the block succeeds."""
+    target = Path(path).resolve()  # A link keeps pointing at the result.
+    # A folder beside the target is on the same file system, where a rename is atomic.
+    with tempfile.TemporaryDirectory(prefix=".cia-jax-", dir=target.parent) as folder:
+        scratch = Path(folder, Path(path).name)
+        yield scratch
+        if target.exists():
+            shutil.copymode(target, scratch)
+        os.replace(scratch, target)
+
+
+def write_table(frame: pd.DataFrame, path: str | Path) -> None:
+    """Write a `.csv`, a `.tsv`, or a `.json` list of rows. Labels read back unchanged."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".csv", ".tsv", ".json"):
+        raise ValueError(f"{path}: a table's name must end in .csv, .tsv or .json")
+    with replacing(path) as scratch:
+        if suffix == ".json":
+            _write_json(frame, scratch)
+        else:
+            _write_delimited(frame, scratch, "," if suffix == ".csv" else "\t")
+
+
+def _write_delimited(frame: pd.DataFrame, path: Path, delimiter: str) -> None:
+    frame = frame.rename(columns=lambda name: defuse(str(name)))
+    is_ascii = "".join(frame.columns).isascii()
+    for name, column in frame.items():
+        if not pd.api.types.is_numeric_dtype(column):
+            codes, labels = pd.factorize(column)
+            cells = [defuse(str(label)) for label in labels]
+            is_ascii &= "".join(cells).isascii()
+            frame[name] = np.array([*cells, ""], dtype=object)[codes]  # Missing is code −1.
+    # Excel garbles accents unless a byte-order mark tells it that the file is UTF-8.
+    encoding = "utf-8" if is_ascii else "utf-8-sig"
+    # A cell is quoted if it holds a character of the line ending, so both must be in that.
+    frame.to_csv(path, sep=delimiter, index=False, encoding=encoding, lineterminator="\r\n")
+
+
+def _write_json(frame: pd.DataFrame, path: Path) -> None:
+    names = [str(name) for name in frame.columns]
+    with path.open("w", encoding="utf-8") as file:
+        file.write("[")
+        for number, row in enumerate(frame.itertuples(index=False, name=None)):
+            record = dict(zip(names, map(_json_value, row), strict=True))
+            file.write((",\n" if number else "\n") + json.dumps(record, default=str))
+        file.write("\n]\n")
+
+
+def _json_value(cell: object) -> object:
+    """JSON has no NaN or infinity: they become null, "inf" and "-inf"."""
+    cell = cell.item() if isinstance(cell, np.generic) else cell
+    if isinstance(cell, float) and not math.isfinite(cell):
+        return None if math.isnan(cell) else str(cell)
+    return cell

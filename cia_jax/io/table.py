@@ -1,0 +1,105 @@
+"""A table's columns as labels, numbers or flags, with errors that name the row and column."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import pandas as pd
+
+from .numbers import parse_number
+from .text import canonical, quoted, undefuse
+
+_FLAGS = dict.fromkeys(["1", "1.0", "1,0", "true", "t", "yes", "y"], True) | dict.fromkeys(
+    ["0", "0.0", "0,0", "false", "f", "no", "n", ""], False
+)
+
+
+class Coded(NamedTuple):
+    """A column as `labels[codes]`."""
+
+    codes: np.ndarray
+    labels: np.ndarray
+
+
+def merge_labels(labels: np.ndarray) -> Coded:
+    """Labels that look the same, such as 1 and " 1", become one. Numbers stay numbers."""
+    labels = labels.astype(object)
+    codes, texts = pd.factorize(np.fromiter(map(canonical, labels), dtype=object))
+    first = labels[np.unique(codes, return_index=True)[1]]
+    return Coded(codes, np.where([isinstance(label, str) for label in first], texts, first))
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns by role (`state`), or by their own header where they have no role."""
+
+    name: str
+    columns: dict[str, np.ndarray]
+    headers: dict[str, str]
+    extra: list[str]
+    rows: np.ndarray  # What the user calls each row: a spreadsheet's number or a frame's index.
+    is_text: bool
+    decimal: str | None = "."
+    decimal_stated: bool = False
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.columns
+
+    def place(self, index: int, column: str) -> str:
+        return f"{self.name}, row {self.rows[index]}, column {quoted(self.headers[column])}"
+
+    def fail(self, index: int, column: str, problem: str) -> NoReturn:
+        cell = quoted(self.columns[column][index])
+        raise ValueError(f"{self.place(index, column)}: {cell} {problem}")
+
+    def require(self, good: np.ndarray, column: str, problem: str) -> None:
+        if not good.all():
+            self.fail(int(good.argmin()), column, problem)
+
+    def labels(self, column: str) -> Coded:
+        """Labels in order of first appearance. Text work is done once a label, not once a row."""
+        codes, labels = pd.factorize(self.columns[column])
+        self.require(codes >= 0, column, "is missing")
+        if self.is_text:
+            labels = np.array([undefuse(cell.strip()) for cell in labels], dtype=object)
+        merged, labels = merge_labels(labels)
+        codes = merged[codes]
+        self.require((labels != "")[codes], column, "is empty")
+        return Coded(codes, labels)
+
+    def numbers(self, column: str) -> np.ndarray:
+        """The column in float64. Infinities pass, for the caller to judge."""
+        values = self._plain_numbers(self.columns[column])
+        if values is None:
+            codes, cells = pd.factorize(self.columns[column], use_na_sentinel=False)
+            distinct = np.empty(len(cells))
+            for code, cell in enumerate(cells):
+                try:
+                    distinct[code] = parse_number(
+                        str(cell), self.decimal, stated=self.decimal_stated
+                    )
+                except ValueError as problem:
+                    self.fail(int((codes == code).argmax()), column, str(problem))
+            values = distinct[codes]
+        self.require(~np.isnan(values), column, "is not a number")
+        return values
+
+    def flags(self, column: str) -> np.ndarray:
+        codes, cells = pd.factorize(self.columns[column], use_na_sentinel=False)
+        words = ["" if pd.isna(cell) else canonical(cell).casefold() for cell in cells]
+        known = np.array([word in _FLAGS for word in words])
+        self.require(known[codes], column, "is neither true nor false; write 1 or 0")
+        return np.array([_FLAGS[word] for word in words])[codes]
+
+    def _plain_numbers(self, cells: np.ndarray) -> np.ndarray | None:
+        """Convert a clean column in one call, several times faster than cell by cell."""
+        if self.is_text:
+            text = "\n".join(cells)
+            if "_" in text or (self.decimal != "." and "." in text):
+                return None
+            if self.decimal == "," and text.count("\n") == len(cells) - 1:
+                cells = np.array(text.replace(",", ".").split("\n"), dtype=object)
+        try:
+            return None if cells.dtype.kind in "mMc" else cells.astype(np.float64)
+        except (TypeError, ValueError):
+            return None
