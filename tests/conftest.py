@@ -5,6 +5,10 @@ import jax
 import numpy as np
 import pytest
 
+# Compilation is nearly all of the tests' time, and this halves it. The benchmarks check the
+# optimised code against independent results.
+jax.config.update("jax_disable_most_optimizations", True)
+
 
 @pytest.fixture(scope="session")
 def data():
@@ -25,3 +29,8 @@ def dtype(request):
     """Runs a test in each precision."""
     with jax.enable_x64(request.param is np.float64):
         yield request.param
+
+
+@pytest.fixture(params=["dense", "successors", "edges"])
+def storage(request):
+    return request.param

@@ -105,7 +105,12 @@ def random_case(
     if storage == "dense":
         next_state = rng.random((n_states, n_actions, n_states)).argsort(-1)[..., :n_outcomes]
     else:
-        next_state = rng.integers(n_states, size=shape)
+        # The states that are led to are the same for every seed, so that all compile alike.
+        pool = np.random.default_rng(0).integers(n_states, size=shape).ravel()
+        kept = np.ones(shape, bool)
+        kept[1, 1] = False
+        next_state = pool.reshape(shape)
+        next_state[kept] = rng.permutation(next_state[kept])
     probability = rng.dirichlet(np.full(n_outcomes, 2.0), shape[:2])
     probability[0, 0] = np.eye(n_outcomes)[0]
     probability[1, 1] = 0

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ..model import checks
@@ -13,7 +14,6 @@ from ..model.drawing import Urns, next_states, pick
 from ..model.memory import require_memory
 from ..model.storage import Actions
 from ..model.transitions import Transitions
-from ..numerics.primitives import anywhere
 from ..numerics.records import is_traced, record
 from ..numerics.softmax import scale
 from ..planning import finite, stationary
@@ -25,7 +25,7 @@ from .marginals import origin
 
 # With no horizon and no `steps`, episodes run until they end or the discount has fallen this far.
 _NEGLIGIBLE = 1e-4
-_LONGEST = 10_000
+_TRIAL_STEPS = (128, 1024, 10_000)
 
 
 @record
@@ -52,8 +52,8 @@ class Episodes:
 def rollout(key: Array, plan: Plan, episodes: int = 1000, steps: int | None = None) -> Episodes:
     """Runs the policy in the real dynamics, starting from `initial`.
 
-    `steps` defaults to the horizon. With none, it is as many as it takes for every episode to end
-    or for the discount to fall to 1e-4, and must be given under `jit` or if that passes 10,000.
+    `steps` defaults to the horizon. With none, it is enough for every episode to end or for the
+    discount to fall below 1e-4, and must be given under `jit` or if that passes 10,000.
     """
     return _sample(key, plan, episodes, steps, believed=False)
 
@@ -73,20 +73,30 @@ def _sample(key: Array, plan: Plan, episodes: int, steps: int | None, believed: 
         raise ValueError(f"steps is {steps}, but the plan's horizon is {plan.horizon}")
 
     def run(steps: int) -> Episodes:
-        n_bytes = 2 * (8 + plan.temperature.dtype.itemsize) * math.prod(plan.batch_shape)
+        n_bytes = 2 * (8 + 3 * plan.temperature.dtype.itemsize) * math.prod(plan.batch_shape)
         require_memory(n_bytes * episodes * steps, f"{episodes:,} episodes of {steps:,} steps")
         return _episodes(key, plan, episodes, steps, believed)
 
     if steps is not None:
         return run(steps)
-    require_memory(64 * math.prod(plan.batch_shape) * episodes, f"{episodes:,} episodes")
-    needed = _steps_needed(key, plan, episodes, believed)
-    if is_traced(needed):
-        raise ValueError("under a JAX transformation, a plan with no horizon needs steps")
-    if needed > _LONGEST:
-        raise ValueError(f"some episodes are still going after {_LONGEST:,} steps: give steps")
-    # Few different lengths, so that a new key seldom compiles again.
-    return run(max(8, 2 ** (int(needed) - 1).bit_length()))
+    # A longer run repeats the same draws and then goes on, so trying again biases nothing.
+    for steps in _TRIAL_STEPS:
+        result = run(steps)
+        if is_traced(result):
+            raise ValueError("under a JAX transformation, a plan with no horizon needs steps")
+        matters = np.asarray(plan.discount)[..., None] ** steps > _NEGLIGIBLE
+        if not (
+            matters & ~np.asarray(result.ended) & (np.asarray(result.state)[..., -1] >= 0)
+        ).any():
+            return _trimmed(result)
+    raise ValueError(f"some episodes are still going after {steps:,} steps: give steps")
+
+
+def _trimmed(episodes: Episodes) -> Episodes:
+    e = jax.device_get(episodes)
+    steps = max(1, e.length.max())
+    rows = e.state[..., : steps + 1], e.action[..., :steps], e.reward[..., :steps]
+    return jax.device_put(Episodes(*rows, e.total_return, e.ended))
 
 
 class _Walkers(NamedTuple):
@@ -103,19 +113,12 @@ class _World(NamedTuple):
 
     problem: Problem
     backup: Backup
-    keys: Array
-    episodes: int
-
-    def uniforms(self, step: Array | int) -> Array:
-        def lane(key: Array) -> Array:
-            key = jax.random.fold_in(key, step)
-            return jax.random.uniform(key, (2, self.episodes), self.backup.temperature.dtype)
-
-        return jax.vmap(lane, out_axes=-1)(self.keys)
+    uniforms: Array
+    """`[T+1, 2, N, L]`: for the first state, and then for each step's action and outcome."""
 
     def begin(self, solution: Solution, believed: bool) -> tuple[_Walkers, Array]:
         start, ok = origin(self.problem, solution, believed)
-        uniform = self.uniforms(0)[0]
+        uniform = self.uniforms[0, 0]
         state = Urns.of(start[:, None]).draw(uniform, jnp.int32(0), 1, len(start))
         state = jnp.where(ok, state, -1)
         total = jnp.where(ok, jnp.zeros_like(uniform), jnp.nan)
@@ -135,7 +138,7 @@ class _World(NamedTuple):
         outcomes = Urns.of_outcomes(storage, dynamics.probability)
 
         def advance(walkers: _Walkers, step: Array) -> tuple[_Walkers, tuple]:
-            state, uniform = jnp.maximum(walkers.state, 0), self.uniforms(step + 1)
+            state, uniform = jnp.maximum(walkers.state, 0), self.uniforms[step + 1]
             action = actions.draw(uniform[0], state, n_states, n_actions)
             acts, action = (walkers.state >= 0) & (action >= 0), jnp.maximum(action, 0)
             first, stride, width = storage.find(state, action)
@@ -158,15 +161,11 @@ class _World(NamedTuple):
 
         return advance
 
-    def stationary_stepper(self, solution: Solution, believed: bool) -> Callable:
-        plan = stationary.Policy.of(self.backup, solution)
-        return self.stepper(plan.choice.policy, plan.whole_chain(believed).transitions)
-
 
 @jax.jit(static_argnums=(2, 3, 4))
 def _episodes(key: Array, plan: Plan, episodes: int, steps: int, believed: bool) -> Episodes:
-    def kernel(problem: Problem, solution: Solution, keys: Array) -> Episodes:
-        world = _World(problem, Backup.of(problem), keys, episodes)
+    def kernel(problem: Problem, solution: Solution, uniforms: Array) -> Episodes:
+        world = _World(problem, Backup.of(problem), jnp.moveaxis(uniforms, 0, -1))
         walkers, first = world.begin(solution, believed)
 
         def visit(walkers: _Walkers, at: finite.Stage) -> tuple:
@@ -174,7 +173,8 @@ def _episodes(key: Array, plan: Plan, episodes: int, steps: int, believed: bool)
             return world.stepper(at.choice.policy, dynamics)(walkers, at.step)
 
         if plan.horizon is None:
-            advance = world.stationary_stepper(solution, believed)
+            policy = stationary.Policy.of(world.backup, solution)
+            advance = world.stepper(policy.choice.policy, policy.whole_chain(believed).transitions)
             walkers, rows = lax.scan(advance, walkers, jnp.arange(steps))
             state, action, reward = (x.T for x in rows)
         else:
@@ -188,23 +188,6 @@ def _episodes(key: Array, plan: Plan, episodes: int, steps: int, believed: bool)
             ended=((walkers.state < 0) & (first >= 0)).T,
         )
 
-    return over_members(kernel, plan, jax.random.split(key, plan.batch_shape))
-
-
-@jax.jit(static_argnums=(2, 3))
-def _steps_needed(key: Array, plan: Plan, episodes: int, believed: bool) -> Array:
-    """Runs the same episodes without recording them, to see how long they are."""
-
-    def kernel(problem: Problem, solution: Solution, keys: Array) -> Array:
-        world = _World(problem, Backup.of(problem), keys, episodes)
-        advance = world.stationary_stepper(solution, believed)
-
-        def going(state: tuple[_Walkers, Array]) -> Array:
-            walkers, step = state
-            matters = (walkers.state >= 0) & (walkers.discount > _NEGLIGIBLE)
-            return anywhere(matters) & (step <= _LONGEST)
-
-        start = world.begin(solution, believed)[0], jnp.int32(0)
-        return lax.while_loop(going, lambda s: (advance(*s)[0], s[1] + 1), start)[1][None]
-
-    return over_members(kernel, plan, jax.random.split(key, plan.batch_shape)).max()
+    shape = steps + 1, *plan.batch_shape, 2, episodes
+    uniforms = jax.random.uniform(key, shape, plan.temperature.dtype)
+    return over_members(kernel, plan, jnp.moveaxis(uniforms, 0, -3))

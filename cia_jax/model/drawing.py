@@ -16,6 +16,8 @@ def pick(table: Array, row: Array) -> Array:
 
 
 def _running_total(weights: Array) -> Array:
+    if len(weights) <= 64:
+        return lax.scan(lambda x, w: (x + w, x + w), jnp.zeros_like(weights[0]), weights)[1]
     # A parallel sum may rise by rounding across a weight of 0, which could then be drawn.
     return lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights, 0), 0), 0)
 

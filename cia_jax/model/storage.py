@@ -27,11 +27,6 @@ UNROLLED_ACTIONS = 12
 UNROLLED_TERMS = 48
 
 
-def split_actions(x: Array) -> Actions:
-    """Cuts `[A, S, L]` into pieces."""
-    return split(x, len(x) <= UNROLLED_ACTIONS)
-
-
 def take(x: Array, index: Array) -> Array:
     """`x[index]` without bounds checks, since tables are checked when a model is built."""
     return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
@@ -44,10 +39,16 @@ class Storage:
     layout: Layout | None
     n_states: int = static()
     n_actions: int = static()
+    unrolled: bool = static(default=False)
+    """Whether to write short axes out term by term: quicker to run, and slower to compile."""
+
+    def split_actions(self, x: Array) -> Actions:
+        """Cuts `[A, S, L]` into pieces."""
+        return split(x, self.unrolled and len(x) <= UNROLLED_ACTIONS)
 
     def per_action(self, x: Array) -> Actions:
         """Regroups `[L, S, A]` or `[L, S, 1]`."""
-        return split_actions(jnp.broadcast_to(x.T, (self.n_actions, self.n_states, len(x))))
+        return self.split_actions(jnp.broadcast_to(x.T, (self.n_actions, self.n_states, len(x))))
 
     def arrange(self, x: Array) -> Outcomes:
         """Regroups `[L, ...]`, in the order of the model's constructor. Padding holds 0."""
@@ -58,7 +59,7 @@ class Storage:
     def at_next_state(self, x: Array) -> Outcomes:
         """`x[next_state]` for `x` of shape `[S, L]`."""
         if self.layout is None:
-            return [[x[:, None, None]] for _ in split_actions(jnp.arange(self.n_actions))]
+            return [[x[:, None, None]] for _ in self.split_actions(jnp.arange(self.n_actions))]
         flat = linear_map(_gather, _gather_transposed, self, [x])
         return jax.tree.structure(self.next_state()).unflatten(flat)
 
@@ -72,7 +73,7 @@ class Storage:
         """The index tables, which have no lane axis."""
         if self.layout is None:
             states = jnp.arange(self.n_states, dtype=jnp.int32)[:, None, None]
-            return [[states] for _ in split_actions(jnp.arange(self.n_actions))]
+            return [[states] for _ in self.split_actions(jnp.arange(self.n_actions))]
         return self._split(self.layout.next_state)
 
     def by_action(self, groups: list[Array], empty: float) -> Actions:
@@ -80,7 +81,7 @@ class Storage:
         if self.layout is None or self.layout.place is None:
             return groups
         rows = _concatenate([group[0] for group in groups], empty)
-        return [take(rows, place) for place in split_actions(self.layout.place)]
+        return [take(rows, place) for place in self.split_actions(self.layout.place)]
 
     def add_up(self, terms: Outcomes) -> Actions:
         """The sum over each action's outcomes."""
@@ -138,6 +139,8 @@ class Storage:
         return first, stride, width
 
     def _split(self, blocks: list[Array]) -> Outcomes:
+        if not self.unrolled:
+            return [[block] for block in blocks]
         ragged = self.layout is not None and self.layout.place is not None
         if not ragged and self.n_actions <= UNROLLED_ACTIONS:
             blocks = [blocks[0][:, a : a + 1] for a in range(self.n_actions)]
@@ -192,6 +195,6 @@ def _sum_into_states(storage: Storage, inflow: Callable[[Array, Array], Array]) 
     assert storage.layout is not None
     incoming, sums = storage.layout.predecessors, []
     for slot, pair in zip(incoming.slot, incoming.pair, strict=True):
-        unroll = len(slot) <= (32 if incoming.place is None else 16)
+        unroll = storage.unrolled and len(slot) <= (32 if incoming.place is None else 16)
         sums.append(total(list(map(inflow, split(slot, unroll), split(pair, unroll)))))
     return sums[0] if incoming.place is None else take(_concatenate(sums, 0), incoming.place)

@@ -12,7 +12,7 @@ from ..numerics.primitives import anywhere
 from ..numerics.records import record
 from ..numerics.softmax import finite_part, log_ratio, weigh
 from .checks import ROW_TOLERANCE
-from .storage import Actions, Outcomes, Storage, split_actions
+from .storage import Actions, Outcomes, Storage
 
 
 @record
@@ -85,7 +85,8 @@ class Transitions:
         """`E x(s')` over the outcomes that go on. It is linear, and `x` must be finite."""
         if self.dense is None:
             return self.storage.average(self.onward, x)
-        return split_actions(jnp.matmul(self.dense, x, precision=lax.Precision.HIGHEST))
+        product = jnp.matmul(self.dense, x, precision=lax.Precision.HIGHEST)
+        return self.storage.split_actions(product)
 
     def push(self, mass: Actions) -> Array:
         """The transpose of `pull`: where the mass on each action goes on to."""

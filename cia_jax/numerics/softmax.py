@@ -36,7 +36,7 @@ def log_ratio(x: Array, peak: Array, temperature: Array, tie: Array | float = 0.
 
 
 def peak_and_mass(
-    xs: Pieces, weights: Pieces | None, temperature: Array
+    xs: Pieces, weights: Pieces | None, temperature: Array, precise: bool = False
 ) -> tuple[Array, Array | float, Array]:
     """Writes `Σ w exp(x/β)` as `(top + rest) exp(peak/β)`, with the peak's own weight in `top`.
 
@@ -46,8 +46,11 @@ def peak_and_mass(
     if len(xs[0]) > 1:
         peak = largest(xs)
         terms = jnp.exp(log_ratio(xs[0], peak, temperature))
-        mass = (terms if weights is None else weights[0] * terms).sum(0)
-        return peak, jnp.where(peak == -jnp.inf, 1, mass), jnp.zeros_like(mass)
+        terms, rest = terms if weights is None else weights[0] * terms, jnp.zeros_like(peak)
+        if precise:
+            rest = jnp.where(xs[0] < peak, terms, 0).sum(0)
+            terms = jnp.where(xs[0] < peak, 0, terms)
+        return peak, jnp.where(peak == -jnp.inf, 1, terms.sum(0)), rest
     peak, rest = xs[0][0], jnp.zeros_like(xs[0][0])
     top: Array | float = 1.0 if weights is None else weights[0][0]
     for i in range(1, len(xs)):
@@ -70,8 +73,9 @@ def soft_maximum(
     precise: bool = False,
 ) -> Array:
     """`β log (Σ w exp(x/β) / count)`. `precise` keeps terms below the rounding of 1, slowly."""
-    peak, top, rest = peak_and_mass(xs, weights, temperature)
-    if precise and count is None and weights is None:
+    precise = precise and count is None and weights is None
+    peak, top, rest = peak_and_mass(xs, weights, temperature, precise)
+    if precise:
         return peak + temperature * jnp.log1p((top - 1) + rest)
     return peak + temperature * jnp.log(top + rest if count is None else (top + rest) / count)
 

@@ -12,6 +12,9 @@ from jax import Array
 
 from .problem import Problem
 
+# With fewer outcomes than this in a step, over all members, compilation is the larger cost.
+UNROLLED_WORK = 2**16
+
 
 def batch_shape(problem: Problem, *tables: Any) -> tuple[int, ...]:
     """The shape that the leading axes broadcast to."""
@@ -48,8 +51,11 @@ def over_lanes(kernel: Callable, problem: Problem, *tables: Any) -> Any:
         x = x.reshape(*(shape[i] for i in models + lanes), *own)
         return jnp.moveaxis(x, range(rank), models + lanes)
 
+    work = math.prod(shape) * math.prod(problem.arrays.probability.shape[rank:])
+    storage = dataclasses.replace(problem.storage, unrolled=work >= UNROLLED_WORK)
+
     def run(arrays: Any, tables: tuple) -> Any:
-        return kernel(dataclasses.replace(problem, arrays=arrays), *tables)
+        return kernel(dataclasses.replace(problem, storage=storage, arrays=arrays), *tables)
 
     temperature = jnp.broadcast_to(problem.arrays.temperature, shape)
     operands = dataclasses.replace(problem.arrays, temperature=temperature), tables
