@@ -1,5 +1,6 @@
 """Gymnasium's tabular environments."""
 
+import warnings
 from typing import Any
 
 import gymnasium
@@ -38,7 +39,9 @@ def _environment(env_or_id: Any, make_options: dict[str, Any]) -> Any:
             raise ValueError("options for gymnasium.make need an id, not an environment")
         return env_or_id.unwrapped
     try:
-        with gymnasium.make(env_or_id, **make_options) as env:
+        # An outdated id is an error below; the warning before it would say the same again.
+        quiet = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+        with quiet, gymnasium.make(env_or_id, **make_options) as env:
             return env.unwrapped
     except (gymnasium.error.Error, ImportError) as error:
         raise ValueError(f"Gymnasium cannot make {env_or_id!r}: {error}") from None

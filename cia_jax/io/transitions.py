@@ -20,6 +20,7 @@ TRANSITIONS = Schema(
     labels=("state", "action", "next_state"),
 )
 _INTEGER = re.compile(r"-?\d{1,18}")
+_NUMERIC = re.compile(r"\s*[-+−]?\d[\d.,\s]*%?")
 
 
 def read_transitions(
@@ -149,6 +150,8 @@ def _features(
         except ValueError as reason:
             # A column of notes is no error until somebody asks for it as a feature.
             unusable[name] = str(reason)
+            if np.mean([bool(_NUMERIC.fullmatch(str(c))) for c in table.columns[name][:100]]) > 0.5:
+                warnings.warn(f"{reason}. The column is not read as a feature", stacklevel=3)
             continue
         if (shared := pairs.shared(values)) is None:
             features[name], outcome_features[name] = pairs.sum(probability * values), values

@@ -58,6 +58,7 @@ def test_no_state_is_added_or_terminal():
     ("name", "options", "message"),
     [
         ("Taxi-v4", {"fickle_passenger": True}, "fickle_passenger acts outside P"),
+        ("Taxi-v3", {}, "Taxi-v4"),
         ("CartPole-v1", {}, "CartPole-v1 is not tabular"),
         ("FrozenLak-v1", {}, "cannot make 'FrozenLak-v1'.*FrozenLake"),
     ],

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -44,11 +45,20 @@ def test_bad_input(save, text, goal, message):
         cia.read_map(save(text, "town.map"), goal=goal)
 
 
-def test_berlin_has_the_lengths_of_its_scenarios(data):
+@pytest.fixture
+def optimised():
+    """Unlike the other tests, a city takes longer to run than to compile."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+def test_berlin_has_the_lengths_of_its_scenarios(data, optimised):
     model = cia.read_map(data / "maps/Berlin_0_256.map")
     assert model.mdp.n_states == 48_147
     scenarios = np.loadtxt(data / "maps/Berlin_0_256.map.scen", skiprows=1, usecols=range(4, 9))
-    chosen = scenarios[[0, 200, 400, 600]]
+    chosen = scenarios[[0, 300, 600, -1]]
     starts, goals = (list(map(tuple, chosen[:, i : i + 2])) for i in (0, 2))
     # Every move costs at least 1, so no shortest path has more steps than the longest length.
     horizon = int(chosen[:, 4].max()) + 1

@@ -155,9 +155,14 @@ def test_a_ragged_row_far_down_is_found(save, row, message):
 
 
 def test_a_column_of_notes_is_an_error_only_as_a_feature(save):
-    model = cia.read_transitions(save(CLEAN.replace("7.25", "slow")))
-    with pytest.raises(ValueError, match="row 5, column 'time': 'slow' is not a number"):
-        model.stack(["time"])
+    model = cia.read_transitions(save(CLEAN.replace("\n", ",note\n")))
+    with pytest.raises(ValueError, match="row 2, column 'note': 'note' is not a number"):
+        model.stack(["note"])
+
+
+def test_a_feature_with_one_bad_cell_is_not_dropped_silently(save):
+    with pytest.warns(UserWarning, match="row 5, column 'time': 'slow' is not a number"):
+        assert not cia.read_transitions(save(CLEAN.replace("7.25", "slow"))).features
 
 
 @pytest.mark.parametrize(("role", "name"), [("reward", "Rewards"), ("terminated", "terminal")])
