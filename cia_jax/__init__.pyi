@@ -31,3 +31,10 @@ from .planning.solution import ConvergenceError as ConvergenceError
 from .planning.solution import Status as Status
 from .planning.solve import solve as solve
 from .planning.solve import start_value as start_value
+from .learning.demonstrations import Demonstrations as Demonstrations
+from .learning.fit import Fit as Fit
+from .learning.fitting import fit_model as fit_model
+from .learning.fitting import fit_reward as fit_reward
+from .learning.fitting import fit_temperature as fit_temperature
+from .learning.likelihood import log_likelihood as log_likelihood
+from .learning.summary import Summary as Summary

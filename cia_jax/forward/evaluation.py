@@ -15,6 +15,7 @@ from ..planning.backup import Backup, Choice
 from ..planning.plan import Plan, has_posterior, over_members
 from ..planning.problem import Problem
 from ..planning.solution import Solution, Status
+from ..planning.sums import expected_sum
 
 
 @record
@@ -93,8 +94,8 @@ def _stationary(problem: Problem, solution: Solution, beliefs: list[bool]) -> li
 
     def summed(source: Array, believed: bool) -> Array:
         chain, recurrent = plan.chain(believed)
-        sums = chain.total(
-            jnp.where(recurrent, 0, finite_part(source)), problem.method.max_iterations
+        sums = expected_sum(
+            chain, jnp.where(recurrent, 0, finite_part(source)), problem.method.max_iterations
         )
         falls = plan.for_ever(believed, lambda c: c.leading_to(recurrent & (source < 0)))
         rises = plan.for_ever(believed, lambda c: c.leading_to(recurrent & (source > 0)))

@@ -13,6 +13,7 @@ from ..planning.backup import Backup
 from ..planning.plan import Plan, has_posterior, over_members, start_distribution
 from ..planning.problem import Problem
 from ..planning.solution import Solution, Status
+from ..planning.sums import expected_visits
 
 
 @record
@@ -78,7 +79,7 @@ def _probabilities(problem: Problem, solution: Solution, start: Array, believed:
 def _visits(problem: Problem, solution: Solution, start: Array, believed: bool) -> Marginals:
     plan = stationary.Policy.of(Backup.of(problem), solution)
     chain, recurrent = plan.chain(believed)
-    visits = chain.total(start, problem.method.max_iterations, transposed=True)
+    visits = expected_visits(chain, start, problem.method.max_iterations)
     # An iterative solve leaves rounding of either sign where nothing arrives.
     visits -= jax.lax.stop_gradient(jnp.minimum(visits, 0))
     state = visits + _ended(chain.transitions, [flow * visits for flow in chain.flow])

@@ -24,6 +24,7 @@ class Rule(NamedTuple):
 
 REWARD = Rule(lambda x: x < np.inf, "finite or -inf", 0.0)
 WEIGHT = Rule(lambda x: (x >= 0) & (x < np.inf), "finite and not negative", 1.0)
+POSITIVE = Rule(lambda x: (x > 0) & (x < np.inf), "finite and above 0", 1.0)
 FINITE = Rule(lambda x: abs(x) < np.inf, "finite", 0.0)
 FRACTION = Rule(lambda x: (x >= 0) & (x <= 1), "between 0 and 1", 0.5)
 FLAG = Rule(lambda x: (x == 0) | (x == 1), "true or false", 0.0)

@@ -69,6 +69,11 @@ class Storage:
             return [x] * len(self.next_state())
         return [take(x, state) for state in self.layout.state]
 
+    def differences(self, x: Array) -> Outcomes:
+        """`x[next_state] − x[state]`."""
+        groups = zip(self.at_next_state(x), self.at_state(x), strict=True)
+        return [[there - here for there in group] for group, here in groups]
+
     def next_state(self) -> Outcomes:
         """The index tables, which have no lane axis."""
         if self.layout is None:

@@ -44,38 +44,22 @@ def norm(x: Array, transposed: bool = False) -> Array:
     return jnp.abs(x).sum(0) if transposed else jnp.abs(x).max(0)
 
 
-def leaks_evenly(leak: Array) -> Array:
-    """Whether all states of a lane leak at about one rate, as under a discount alone."""
-    return (leak.min(0) > 0) & (leak.max(0) <= 2 * leak.min(0))
-
-
 def iterate(
-    step: Operator,
-    leak: Array,
+    operator: Operator,
     b: Array,
     *,
     tolerance: Array | float,
     budget: Array | int,
     transposed: bool = False,
 ) -> Array:
-    """Solves `x − step(x) = b` until the residual is `tolerance` of b or `budget` steps are spent.
+    """Solves `operator(x) = b` until the residual is `tolerance` of b or `budget` steps are spent.
 
     Plain sweeps always converge but can be slow; BiCGStab is usually quick but can break down.
     They take turns of doubling length, and BiCGStab's answer is kept only where it is better.
     """
-    # Where every state leaks alike, the constant vector is the slowest mode. Solving for z in
-    # x = z + gain · mean(z) removes it, and with it the 1/(1 − γ) in the condition number.
-    gain = jnp.where(leaks_evenly(leak), 1 / leak.mean(0) - 1, 0)
-
-    def widen(z: Array) -> Array:
-        return z + gain * z.mean(0)
-
-    def operator(z: Array) -> Array:
-        return z - step(z) + gain * ((leak * z).mean(0) if transposed else leak * z.mean(0))
-
     size = norm(b, transposed)
     unit = jnp.where(size > 0, size, 1)
-    b = widen(b / unit) if transposed else b / unit
+    b = b / unit
     eps = jnp.finfo(b.dtype).eps
 
     def unfinished(z: Array, residual: Array) -> Array:
@@ -100,7 +84,7 @@ def iterate(
     zero = jnp.zeros_like(b)
     start = _Turn(zero, b, unfinished(zero, b), jnp.int32(0), jnp.int32(8))
     z = lax.while_loop(lambda s: anywhere(s.running) & (s.spent < budget), turn, start).z
-    return unit * (z if transposed else widen(z))
+    return unit * z
 
 
 class _Turn(NamedTuple):

@@ -171,9 +171,7 @@ class Backup:
         """`γ (offset(s') − offset(s))`, or None if all states have one offset."""
         if len(offset) == 1:
             return None
-        storage = self.transitions.storage
-        groups = zip(storage.at_next_state(offset), storage.at_state(offset), strict=True)
-        return [[self.discounted(there - here) for there in group] for group, here in groups]
+        return jax.tree.map(self.discounted, self.transitions.storage.differences(offset))
 
     def sealed(self, wall: float) -> Self:
         """With every way of ending the episode worth `wall` more."""

@@ -1,16 +1,14 @@
-"""The Markov chain that a stationary policy makes of a model, and sums along it."""
+"""The Markov chain that a stationary policy makes of a model."""
 
 import dataclasses
-import functools
 from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ..model.storage import Actions
 from ..model.transitions import Transitions
-from ..numerics import linear
 from ..numerics.fixpoint import settle
 from ..numerics.pieces import each, largest, total
 from ..numerics.records import record
@@ -48,6 +46,16 @@ class Chain:
         """`Pᵀ mass`."""
         return self.transitions.push([f * mass for f in self.flow])
 
+    def drop(self, x: Array) -> Array:
+        """`x − P x`, from differences of `x`, so that nothing large cancels."""
+        storage = self.transitions.storage
+        rises = jax.tree.map(jnp.multiply, self.transitions.onward, storage.differences(x))
+        return self.leak * x - total(each(jnp.multiply, self.flow, storage.add_up(rises)))
+
+    def matrix(self) -> Array:
+        """P as `[S, S, L]`. Only for small models."""
+        return self.transitions.storage.matrix(self.transitions.onward, self.flow)
+
     def leading_to(self, flags: Array) -> Array:
         """The flagged states, and those from which the chain can reach one."""
 
@@ -82,44 +90,3 @@ class Chain:
         state = jnp.arange(size, dtype=jnp.int32)[:, None]
         highest = highest_reachable(jnp.where(self.leak > 0, size, state))
         return self.following((highest == state) & (-highest_reachable(-highest) == state))
-
-    def approximate(
-        self, b: Array, tolerance: Array | float, budget: Array | int, transposed: bool = False
-    ) -> tuple[Array, Array]:
-        """An `x` with `x − P x ≈ b`, and what it leaves of `b`."""
-        step = self.push if transposed else self.pull
-        if len(b) <= linear.DIRECT_STATES:
-            matrix = self.transitions.storage.matrix(self.transitions.onward, self.flow)
-            inverse = linear.fundamental_matrix(matrix, self.leak)
-            x = (inverse * b[:, None]).sum(0) if transposed else (inverse * b).sum(1)
-        else:
-            x = linear.iterate(
-                step, self.leak, b, tolerance=tolerance, budget=budget, transposed=transposed
-            )
-        return x, b - (x - step(x))
-
-    def total(self, b: Array, budget: int, transposed: bool = False) -> Array:
-        """`Σ Pᵗ b`: the expected sum of `b` along the chain, or if transposed, the visits from `b`.
-
-        It is differentiable to any order. A lane whose residual does not pass its check is NaN.
-        """
-        frozen = lax.stop_gradient(self)
-        solve = functools.partial(frozen._checked, budget=budget)
-        step = self.push if transposed else self.pull
-        return lax.custom_linear_solve(
-            lambda x: x - step(x),
-            b,
-            solve=lambda _, b: solve(b, transposed),
-            transpose_solve=lambda _, b: solve(b, not transposed),
-        )
-
-    def _checked(self, b: Array, transposed: bool, budget: int) -> Array:
-        eps = float(jnp.finfo(b.dtype).eps)
-        tolerance = max(eps**0.8 / 4, 4 * eps)
-        x, left = self.approximate(b, tolerance, budget, transposed)
-        size, given, left = (linear.norm(v, transposed) for v in (x, b, left))
-        # Rounding in x hides a residual, so a huge x is trusted only if its method has no such loss.
-        steady = linear.leaks_evenly(self.leak) | (len(b) <= linear.DIRECT_STATES)
-        resolved = eps * size <= jnp.where(steady, 1 / eps**0.5, 4e-3) * given
-        ok = (left <= 4 * tolerance * given + 32 * eps * size) & resolved
-        return jnp.where(ok, x, jnp.nan)

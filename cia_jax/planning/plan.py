@@ -142,7 +142,7 @@ def over_members(kernel: Callable, plan: Plan, *tables: Any) -> Any:
 
 def start_distribution(problem: Problem, solution: Solution) -> tuple[Array, Array]:
     """The posterior over the first state, `[S, L]`, and log Z."""
-    offset, relative = solution.offset, solution.relative
+    offset, relative = solution.base, solution.relative
     if problem.method.horizon is not None:
         offset, relative = offset[:, 0], relative[:, 0]
     prior, temperature = problem.arrays.initial.T, problem.arrays.temperature
@@ -162,7 +162,7 @@ def has_posterior(problem: Problem, solution: Solution) -> Array:
 
 @jax.jit
 def _value(solution: Solution) -> Array:
-    return nan_unless(solution.status == Status.CONVERGED, solution.offset + solution.relative)
+    return nan_unless(solution.status == Status.CONVERGED, solution.base + solution.relative)
 
 
 @jax.jit
@@ -189,7 +189,7 @@ def _by_action(plan: Plan, field: str) -> Array:
         terminal = problem.arrays.terminal.T
         if plan.horizon is None:
             choice = stationary.Policy.of(Backup.of(problem), solution).choice
-            result = table(choice, solution.offset.T, terminal).T
+            result = table(choice, solution.base.T, terminal).T
         else:
             _, result = finite.walk(
                 problem, solution, lambda _, at: (None, table(at.choice, at.offset, terminal)), None

@@ -29,7 +29,7 @@ class ConvergenceError(RuntimeError):
 class Solution:
     """The values, as `offset + relative`, with batch axes first.
 
-    Derivatives flow through `relative` alone. A failed member holds harmless finite numbers, and
+    No derivative flows through `offset`. A failed member holds harmless finite numbers, and
     turns to NaN only in the results that users see.
     """
 
@@ -37,9 +37,16 @@ class Solution:
     """`[..., T+1, 1]` with a horizon, and `[..., S]` without."""
     relative: Array
     status: Array
+    level: Array | None = None
+    """`[..., 1]`: zero, but it carries the part of a derivative that all states share."""
     iterations: Array | None = None
     error_bound: Array | None = None
     tie: Array | None = None
     """`[..., S]`: how far apart equal action values may have come out."""
     endless: Array | None = None
     """Whether some state has a finite value although its episode never ends."""
+
+    @property
+    def base(self) -> Array:
+        """All of the values but `relative`."""
+        return self.offset if self.level is None else self.offset + self.level

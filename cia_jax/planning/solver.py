@@ -51,33 +51,34 @@ def _batch(leaves: Sequence, axes: Sequence, *, inputs: Any, **_: Any) -> tuple[
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _values(method: Method, terms: tuple[Backup, Array | None], solution: Solution) -> Array:
+def _values(method: Method, terms: tuple[Backup, Array | None], solution: Solution) -> tuple:
     """The solved values as a function of the backup's terms, for the rule below."""
-    return solution.relative
+    return solution.relative, solution.level
 
 
 @functools.partial(_values.defjvp, symbolic_zeros=True)
-def _values_jvp(method: Method, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _values_jvp(method: Method, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     (terms, solution), slopes = primals, moving(tangents[0])
+    values = solution.relative, solution.level
     if method.horizon is None:
-        return solution.relative, stationary.tangent(terms, slopes, solution, method.max_iterations)
-    return solution.relative, finite.tangent(terms, slopes, solution)
+        return values, stationary.tangent(terms, slopes, solution, method.max_iterations)
+    return values, (finite.tangent(terms, slopes, solution), None)
 
 
 def _jvp(primals: Sequence, tangents: Sequence, *, inputs: Any, **_: Any) -> tuple[list, list]:
     (problem,) = inputs.unflatten(primals)
     solution = solve_problem(problem)
 
-    def values(problem: Problem, solution: Solution) -> Array:
+    def values(problem: Problem, solution: Solution) -> tuple:
         return _values(problem.method, (Backup.of(problem), problem.arrays.step_reward), solution)
 
-    slope = tangent_of(
+    relative, level = tangent_of(
         lambda problem: over_lanes(values, problem, solution),
         (problem,),
         moving(inputs.unflatten(tangents)),
     )
     zeros = jax.tree.map(lambda x: ad.Zero(jax.typeof(x).to_tangent_aval()), solution)
-    slopes = dataclasses.replace(zeros, relative=slope)
+    slopes = dataclasses.replace(zeros, relative=relative, level=level)
     return jax.tree.leaves(solution), jax.tree.structure(solution).flatten_up_to(slopes)
 
 

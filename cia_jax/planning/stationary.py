@@ -23,6 +23,7 @@ from .chain import Chain
 from .problem import Method, Problem
 from .residual import Residual, residual
 from .solution import Solution, Status
+from .sums import System
 
 TOLERANCE = {"float32": 1e-5, "float64": 1e-9}
 LOOSEST_TOLERANCE = 1e-3
@@ -87,6 +88,7 @@ def solve(problem: Problem) -> Solution:
         offset=jnp.where(ok, end.offset, 0).T,
         relative=jnp.where(ok, end.relative, 0).T,
         status=end.status,
+        level=zero[:, None],
         iterations=end.iterations,
         error_bound=end.error,
         tie=jnp.where(ok, end.tie, 0).T,
@@ -221,13 +223,15 @@ def _newton(
         rising & (len(now.change) > linear.DIRECT_STATES), tolerance * worst, 0
     )
     b = jnp.where(measuring, now.doubt + doubt / 100, jnp.where(stepping, b, 0))
-    x, left = chain.stopped(jnp.minimum(damping, 0.5)).approximate(b, tolerance, 16 + 4 * sweeps)
+    system = System.of(chain.stopped(jnp.minimum(damping, 0.5)))
+    z, size = system.approximate(b, tolerance, 16 + 4 * sweeps)
+    x, left = system.whole(z), b - system.apply(z)
 
-    missed = jnp.maximum((left - 8 * eps * jnp.abs(x).max(0)) / b, 0).max(0)
+    missed = jnp.maximum((left - 8 * eps * size) / b, 0).max(0)
     sound = measuring & (missed < 0.75) & (x >= 0).all(0)
     error = jnp.minimum(error, jnp.where(sound, x.max(0) / (1 - missed), jnp.inf))
     finite = jnp.isfinite(x).all(0)
-    safe = rising & (-left.min(0) <= tolerance * worst + 8 * eps * jnp.abs(x).max(0))
+    safe = rising & (-left.min(0) <= tolerance * worst + 8 * eps * size)
     step = jnp.where(stepping & finite, jnp.where(safe, jnp.maximum(x, 0), x), 0)
     return step, ~lingers | safe, error
 
@@ -262,7 +266,7 @@ class Policy(NamedTuple):
     def of(cls, backup: Backup, solution: Solution) -> "Policy":
         """Recovers the policy from the values."""
         assert solution.tie is not None
-        centred, relative = backup.centred(solution.offset.T), solution.relative.T
+        centred, relative = _centred(backup, solution), solution.relative.T
         choice = centred.choose(centred.action_values(relative), solution.tie.T)
         return cls(backup, centred, relative, choice, solution)
 
@@ -289,15 +293,25 @@ class Policy(NamedTuple):
         return lax.cond(anywhere(self.solution.endless), lambda: find(chain), lambda: none)
 
 
-def tangent(primals: tuple, tangents: tuple, solution: Solution, budget: int) -> Array:
-    """The change in the values, by the implicit function theorem: one sum along the chain."""
+def tangent(
+    primals: tuple, tangents: tuple, solution: Solution, budget: int
+) -> tuple[Array, Array]:
+    """The change in `relative` and `level`, by the implicit function theorem."""
     policy = Policy.of(primals[0], solution)
 
     def bound(backup: Backup) -> Array:
-        return backup.centred(solution.offset.T).bound(policy.relative, policy.choice)
+        return _centred(backup, solution).bound(policy.relative, policy.choice)
 
     chain, recurrent = policy.chain(believed=True)
     source = tangent_of(bound, primals[:1], tangents[:1])
     if solution.endless is not None:
         source = nan_unless_zero(~recurrent, source)
-    return chain.total(source, budget).T
+    system = System.of(chain)
+    z = system.solve(source, budget)
+    level = system.level(z)
+    return (z - (system.share == 0) * level).T, level[:, None]
+
+
+def _centred(backup: Backup, solution: Solution) -> Backup:
+    assert solution.level is not None
+    return backup.centred(solution.offset.T).centred(solution.level.T)

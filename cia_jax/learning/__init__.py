@@ -1,0 +1,1 @@
+"""Learning rewards, temperatures and dynamics from behaviour."""

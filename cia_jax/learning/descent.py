@@ -1,0 +1,128 @@
+"""Optimisers that need only gradients: L-BFGS for many parameters, and any of optax's."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from .objective import Objective, Point
+from .outcome import nats
+
+_MEMORY = 30
+_WINDOW = 20
+_HALVINGS = 40
+
+
+def _negligible(objective: Objective, point: Point) -> float:
+    """A gain too small to matter over a window of steps."""
+    return float(max(1e-3 * nats(objective)[0], 1e-6 * abs(point.loss[0]), point.noise[0]))
+
+
+def lbfgs(
+    objective: Objective, point: Point, max_iterations: int, report: Callable[[Point], Any]
+) -> tuple[Point, bool]:
+    """The point reached, and whether the loss had stopped falling."""
+    memory: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
+    losses = deque([point.loss[0]], maxlen=_WINDOW + 1)
+    for _ in range(max_iterations):
+        trial, blocked = _line_search(objective, point, -_precondition(point.gradient[0], memory))
+        if trial is None:
+            if not memory:
+                return point, not blocked
+            memory.clear()
+            continue
+        step, turn = (trial.x - point.x)[0], (trial.gradient - point.gradient)[0]
+        if step @ turn > 1e-10 * np.linalg.norm(step) * np.linalg.norm(turn):
+            memory.append((step, turn))
+        point = trial
+        report(point)
+        losses.append(point.loss[0])
+        if len(losses) > _WINDOW and losses[0] - losses[-1] <= _negligible(objective, point):
+            return point, not blocked
+    return point, False
+
+
+def _precondition(gradient: np.ndarray, memory: deque) -> np.ndarray:
+    """The gradient times the inverse Hessian that the remembered steps imply."""
+    if not memory:
+        return 0.1 * gradient / max(float(np.linalg.norm(gradient)), 1e-300)
+    x, shares = gradient.copy(), []
+    for step, turn in reversed(memory):
+        shares.append(step @ x / (step @ turn))
+        x -= shares[-1] * turn
+    step, turn = memory[-1]
+    x *= step @ turn / (turn @ turn)
+    for step, turn in memory:
+        x += (shares.pop() - turn @ x / (step @ turn)) * step
+    return x
+
+
+def _line_search(objective: Objective, point: Point, step: np.ndarray) -> tuple[Point | None, bool]:
+    """Shortens a step that gains too little, and lengthens a timid one.
+
+    The flag says whether the last step that was too long had no finite solution.
+    """
+    best, shortened, blocked = None, False, False
+    for _ in range(_HALVINGS):
+        trial, slope = objective.slope(point.x + step), point.gradient[0] @ step
+        if trial.loss[0] < (point.loss[0] + 1e-4 * slope if best is None else best.loss[0]):
+            best = trial
+            if shortened or trial.gradient[0] @ step > 0.9 * slope:
+                break
+            step = 4 * step
+            continue
+        blocked = trial.loss[0] == np.inf
+        if best is not None or -slope <= point.noise[0] / 16:
+            break
+        step, shortened = step / 2, True
+    return best, bool(blocked)
+
+
+def has_settled(objective: Objective, point: Point) -> bool:
+    """Whether L-BFGS would gain next to nothing from here."""
+    further, settled = lbfgs(objective, point, 5 * _WINDOW, lambda _: None)
+    return settled and bool(point.loss[0] - further.loss[0] <= 10 * _negligible(objective, point))
+
+
+def with_optax(
+    optimizer: Any,
+    objective: Objective,
+    point: Point,
+    max_iterations: int,
+    report: Callable[[Point], Any],
+) -> Point:
+    """The best point that the optimiser visits. It sees the loss per choice, and the user's pytree."""
+    import optax
+
+    optimizer, parameters = optax.with_extra_args_support(optimizer), objective.parameters
+    total = float(objective.counts.times.sum())
+
+    @jax.jit
+    def update(state: Any, x: Any, gradient: Any, value: Any, loss: Callable) -> tuple[Any, Any]:
+        def value_fn(params: Any) -> Any:
+            return loss(parameters.flat(params))[0].astype(x.dtype) / total
+
+        params, grad = parameters.shaped(x), parameters.shaped(gradient)
+        step, state = optimizer.update(
+            grad, state, params, value=value[0], grad=grad, value_fn=value_fn
+        )
+        return parameters.flat(step), state
+
+    state, best, idle = optimizer.init(parameters.on_device(point.x)), point, 0
+    for _ in range(max_iterations):
+        inputs = point.x, point.gradient / total, point.loss.sum(keepdims=True) / total
+        step, state = update(state, *map(parameters.rounded, inputs), objective.traceable())
+        step = np.asarray(step, float).reshape(point.x.shape)
+        trials = (objective.slope(point.x + step / 2**i) for i in range(_HALVINGS))
+        trial = next((trial for trial in trials if np.isfinite(trial.loss).all()), None)
+        if trial is None:
+            break
+        point = trial
+        report(point)
+        still = abs(point.loss.sum() - best.loss.sum()) <= max(point.noise.sum() / 16, 1e-9)
+        best, idle = min(point, best, key=lambda p: p.loss.sum()), (idle + 1) * still
+        if idle == 10 * _WINDOW:
+            break
+    return point if point.loss.sum() <= best.loss.sum() + point.noise.sum() else best

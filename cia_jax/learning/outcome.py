@@ -1,0 +1,83 @@
+"""Deciding whether a fit has reached a finite optimum."""
+
+import enum
+from typing import NamedTuple
+
+import numpy as np
+
+from .geometry import Geometry
+from .objective import Objective, Point
+
+# A fit has converged once it is within 1% of a standard error of the optimum.
+NEAR = 1e-4
+
+
+class Verdict(enum.Enum):
+    """Why a block's search ended."""
+
+    CONVERGED = "converged"
+    UNBOUNDED = "the estimate has no finite optimum: the likelihood keeps rising along"
+    SADDLE = "it stopped at a saddle point: start from other parameters"
+    EDGE = "the likelihood rises up to the edge of the parameters that have a finite solution"
+    STALLED = "no step improves the fit, yet the gradient is not zero: try float64"
+    OUT_OF_ITERATIONS = "it ran out of iterations before reaching the optimum"
+
+
+class Outcome(NamedTuple):
+    """Where an optimiser stopped."""
+
+    point: Point
+    verdicts: list[Verdict]
+    escape: np.ndarray
+    """`[B, n]`: for an unbounded block, the direction in which it runs off."""
+
+
+def nats(objective: Objective) -> np.ndarray:
+    """`[B]`: what one choice adds to the loss. It is 1 unless the weights are fractions."""
+    times = objective.counts.times
+    cells = np.maximum(objective.by_block((times > 0).sum(1)), 1)
+    return np.minimum(1, objective.by_block(times.sum(1)) / cells)
+
+
+def near(objective: Objective) -> np.ndarray:
+    """`[B]`: the decrement that counts as converged, allowing for rounding in huge counts."""
+    total = objective.by_block(objective.counts.times.sum(1))
+    return np.maximum(NEAR * nats(objective), total * (30 * objective.eps) ** 2)
+
+
+def judge(
+    objective: Objective, point: Point, stride: np.ndarray, otherwise: list[Verdict]
+) -> Outcome:
+    """Examines the end of a search. `stride` is each block's last step that gained much."""
+    assert point.hessian is not None
+    shape, unit = Geometry.at(objective, point), nats(objective)
+    arrived = shape.decrement(point.gradient) <= near(objective)
+
+    # On an asymptote the gradient vanishes too. It shows as an axis along which behaviour changes
+    # at no cost, or as a loss that is no higher far beyond the last stride.
+    loose = (np.abs(shape.curvature) < 5 * NEAR * unit[:, None]) & shape.axes.any(1)
+    if objective.penalised:
+        loose &= ~shape.flat.any((1, 2))[:, None]
+    weakest = np.take_along_axis(shape.axes, loose.argmax(1)[:, None, None], 2)[..., 0]
+    heading = np.where(stride.any(1, keepdims=True), stride, point.x) * shape.scale**2
+    weakest *= np.where((weakest * heading).sum(1, keepdims=True) < 0, -1, 1)
+    endless = arrived & stride.any(1)
+    if endless.any():
+        beyond = objective.curvature(point.x + 20 * stride * endless[:, None])
+        endless &= -beyond.log_likelihood <= -point.log_likelihood + point.noise + NEAR * unit
+        endless &= (
+            beyond.loss <= point.loss + point.noise + NEAR * unit if objective.penalised else True
+        )
+
+    bends = np.linalg.eigvalsh(point.hessian / shape.scale[:, None] / shape.scale[..., None])
+    saddle = bends[:, 0] < -np.maximum(1e-2 * np.abs(bends).max(1), 0.1 * unit)
+
+    def verdict(block: int) -> Verdict:
+        if not arrived[block]:
+            return otherwise[block]
+        if endless[block] or loose[block].any():
+            return Verdict.UNBOUNDED
+        return Verdict.SADDLE if saddle[block] else Verdict.CONVERGED
+
+    escape = np.where(loose.any(1, keepdims=True), weakest, stride)
+    return Outcome(point, list(map(verdict, range(objective.n_blocks))), escape)

@@ -1,0 +1,78 @@
+"""A pytree of parameters as one named vector."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..model import checks
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameters:
+    """Converts between the user's pytree and the vector that optimisers move."""
+
+    tree: Any
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: np.dtype
+    names: tuple[str, ...]
+    positive: bool
+    """Whether the vector holds the parameters' logs."""
+
+    @classmethod
+    def of(
+        cls, init: Any, names: Sequence[str] | None, label: str, positive: bool = False
+    ) -> tuple[Self, np.ndarray]:
+        """The conversion, and `init` as a vector. `label` names a parameter that has no key."""
+        paths, tree = jax.tree.flatten_with_path(init)
+        found, leaves = [], []
+        for path, leaf in paths:
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            name = name if name and not name[0].isdigit() else label + jax.tree_util.keystr(path)
+            leaf = checks.as_array(name, leaf)
+            if not checks.is_known(leaf):
+                raise ValueError("a fit steers from the host, so it cannot run under jit or vmap")
+            checks.require(f"the start of {name}", leaf, checks.FINITE, ["index"] * leaf.ndim)
+            found += [name + (str(list(i)) if i else "") for i in np.ndindex(leaf.shape)]
+            leaves.append(np.asarray(leaf, np.float64))
+        if not found:
+            raise ValueError("init holds no parameters")
+        names = found if names is None else [names] if isinstance(names, str) else list(names)
+        if len(names) != len(found):
+            raise ValueError(f"names has {len(names)} entries, for {len(found)} parameters")
+        dtype = checks.float_type(*(leaf for _, leaf in paths))
+        vector = np.concatenate([leaf.ravel() for leaf in leaves])
+        shapes = tuple(leaf.shape for leaf in leaves)
+        converter = cls(tree, shapes, dtype, tuple(map(str, names)), positive)
+        return converter, np.log(vector) if positive else vector
+
+    def values(self, vector: Any) -> Any:
+        """The parameters, still as one vector."""
+        exp = np.exp if isinstance(vector, np.ndarray) else jnp.exp
+        return exp(vector) if self.positive else vector
+
+    def shaped(self, vector: Any) -> Any:
+        """Any vector of one number a parameter, as a pytree."""
+        leaves, start = [], 0
+        for shape in self.shapes:
+            end = start + math.prod(shape)
+            leaves.append(vector[start:end].reshape(shape))
+            start = end
+        return self.tree.unflatten(leaves)
+
+    def flat(self, tree: Any) -> Any:
+        """The inverse of `shaped`, for traced arrays."""
+        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
+
+    def rounded(self, x: np.ndarray) -> np.ndarray:
+        """The vector in the parameters' own precision."""
+        with np.errstate(over="ignore"):
+            return x.ravel().astype(self.dtype)
+
+    def on_device(self, x: np.ndarray) -> Any:
+        """`shaped`, as JAX arrays."""
+        return jax.device_put(self.shaped(self.rounded(x)))

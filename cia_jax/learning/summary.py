@@ -1,0 +1,68 @@
+"""The table of estimates, and directions written in the parameters' names."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+_MOST_TERMS = 12
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Summary:
+    """Estimates with their uncertainty, each `[n]`. It prints as a table."""
+
+    names: tuple[str, ...]
+    estimate: np.ndarray
+    standard_error: np.ndarray
+    """Infinite for a parameter that the data do not pin down."""
+    lower: np.ndarray
+    upper: np.ndarray
+    level: float
+    kind: str
+    log_likelihood: float
+    n_choices: float
+    notes: tuple[str, ...]
+    """Whatever makes the figures less than they seem."""
+
+    def __repr__(self) -> str:
+        width = max(map(len, ("parameter", *self.names)))
+        titles = "estimate", "std. error", f"{100 * self.level:g}% from", "to"
+        rows = zip(
+            self.names, self.estimate, self.standard_error, self.lower, self.upper, strict=True
+        )
+        lines = ["parameter".ljust(width) + "".join(f"{title:>14}" for title in titles)]
+        lines += [name.ljust(width) + "".join(f"{x:>14.6g}" for x in row) for name, *row in rows]
+        lines.append(
+            f"log-likelihood {self.log_likelihood:.6f} over {self.n_choices:,.10g} choices;"
+            f" {self.kind} standard errors"
+        )
+        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+
+    def __contains__(self, text: str) -> bool:
+        return text in repr(self)
+
+
+def sparsest(directions: np.ndarray) -> np.ndarray:
+    """Rows that span the same space with few terms each, by Gauss-Jordan elimination."""
+    rows = directions.copy()
+    for i in range(len(rows)):
+        pivot = np.abs(rows[i]).argmax()
+        rows[i] /= rows[i, pivot]
+        others = np.arange(len(rows)) != i
+        rows[others] -= np.outer(rows[others, pivot], rows[i])
+    return np.where(np.abs(rows) > 5e-3, rows, 0)
+
+
+def written(direction: np.ndarray, names: Sequence[str], *, signed: bool = False) -> str:
+    """Such as "time - 0.5 toll". Unless `signed`, it is turned so that its first term is positive."""
+    present = np.flatnonzero(direction)
+    if not len(present):
+        return "no parameter"
+    direction = direction / (np.abs(direction[present[0]]) if signed else direction[present[0]])
+    terms = []
+    for i in present[:_MOST_TERMS]:
+        size = f"{abs(direction[i]):.3g} "
+        terms.append(f"{'-' if direction[i] < 0 else '+'} {'' if size == '1 ' else size}{names[i]}")
+    text = " ".join(terms) + " ..." * (len(present) > _MOST_TERMS)
+    return text[0] + text[2:] if signed else text[2:]
