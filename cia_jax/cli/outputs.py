@@ -1,0 +1,68 @@
+"""The files that `--out` and `--plot` name."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..io.text import printable
+from . import terminal
+from .options import Options
+
+_TABLES, _PICTURES = (".csv", ".tsv", ".json"), (".png", ".svg", ".pdf")
+
+
+def check(options: Options, *other_inputs: Path) -> None:
+    """Refuse a bad destination before the work rather than after it."""
+    inputs = [path for path in (Path(options.model), *other_inputs) if path.is_file()]
+    for flag, path, kinds in ("--out", options.out, _TABLES), ("--plot", options.plot, _PICTURES):
+        if path is None:
+            continue
+        folder = path.resolve().parent
+        if path.suffix.lower() not in kinds:
+            problem = f"the name must end in {', '.join(kinds[:-1])} or {kinds[-1]}"
+        elif not folder.is_dir():
+            problem = f"there is no folder {path.parent}"
+        elif path.exists() and not path.is_file():
+            problem = "this is not a regular file"
+        elif path.exists() and any(map(path.samefile, inputs)):
+            problem = "this is an input, and would be overwritten"
+        elif not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+            problem = "no permission to write there"
+        else:
+            continue
+        raise ValueError(f"{flag} {path}: {problem}")
+
+
+def save(
+    options: Options, columns: Callable[[], Any], draw: Callable[[], Any], caption: str
+) -> None:
+    """Write what was asked for. Neither file is replaced unless both could be made."""
+    if not (options.out or options.plot):
+        return
+    import pandas as pd
+
+    from ..io.output import replacing, write_table
+
+    with ExitStack() as stack, terminal.progress("writing"):
+        if options.plot:
+            _save_picture(draw, caption, stack.enter_context(replacing(options.plot)))
+        if options.out:
+            write_table(pd.DataFrame(columns()), options.out)
+    for path in filter(None, (options.out, options.plot)):
+        terminal.say(f"wrote {path}")
+
+
+def _save_picture(draw: Callable[[], Any], caption: str, path: Path) -> None:
+    from matplotlib import pyplot as plt
+
+    plt.switch_backend("agg")  # There may be no display.
+    figure = np.ravel(draw())[0].figure
+    try:
+        figure.suptitle(printable(caption), parse_math=False, color="dimgrey", fontsize="medium")
+        figure.savefig(path, dpi=130)
+    finally:
+        plt.close(figure)

@@ -1,0 +1,86 @@
+"""`cia-jax solve`."""
+
+import numpy as np
+import pandas as pd
+
+import cia_jax as cia
+
+from ..io.results import require_room_for_policy
+from ..model.memory import require_memory
+from . import outputs, terminal
+from .options import Solve
+from .problem import Problem
+
+
+def run(options: Solve) -> None:
+    outputs.check(options)
+    problem = Problem.of(options)
+    _require_room(problem, options)
+    problem.describe()
+    with terminal.progress("solving"):
+        plans = [
+            cia.solve(problem.mdp, temperature=problem.temperatures, **problem.settings(backup))
+            for backup in problem.backups
+        ]
+    _show(problem, plans)
+    outputs.save(
+        options,
+        lambda: _table(problem, plans),
+        lambda: cia.plot.plans(plans, problem.model),
+        problem.caption,
+    )
+
+
+def _require_room(problem: Problem, options: Solve) -> None:
+    """A plan is far smaller than its reports, which would otherwise be refused after the work."""
+    n_plans = len(problem.backups) * len(problem.temperatures)
+    n_rows = n_plans * (problem.horizon or 1) * problem.model.slots.size
+    require_memory(16 * n_rows, f"a policy of {n_rows:,} probabilities")
+    if options.out:
+        require_room_for_policy(n_rows)
+    if options.plot:
+        from ..plot.axes import require_panels
+
+        require_panels(n_plans)
+
+
+def _table(
+    problem: Problem,
+    plans: list["cia.Plan"],
+    step: int | None = None,
+    states: slice | np.ndarray = slice(None),
+) -> pd.DataFrame:
+    frames = []
+    for plan in plans:
+        frame = cia.policy_table(problem.model, plan, step=step, states=states)
+        frame.insert(0, "temperature", problem.temperatures[frame.pop("member")])
+        frame.insert(0, "backup", plan.backup)
+        frames.append(frame)
+    return pd.concat(frames, ignore_index=True)
+
+
+def _show(problem: Problem, plans: list["cia.Plan"]) -> None:
+    """One line for each state, with its likeliest actions."""
+    step = None if problem.horizon is None else 0
+    n_plans, n_states = len(plans) * len(problem.temperatures), problem.mdp.n_states
+    most = min(n_states, max(1, 2 * terminal.MOST_ROWS // n_plans))
+    # Not every state may fit, so those in which episodes start come first.
+    states = np.argsort(-np.asarray(problem.mdp.initial), kind="stable")[:most]
+    rows = _table(problem, plans, step, states).drop_duplicates()
+    groups = rows.groupby(["backup", "temperature", "state"], sort=False)
+    lines = groups["value"].first().reset_index()
+    lines["policy"] = [_likeliest(group) for _, group in groups]
+    if len(plans) == 1:
+        del lines["backup"]
+    terminal.table(dict(lines.items()), aligned=["value"])
+    if step is not None or most < n_states:
+        when = "" if step is None else f" at step {step}"
+        terminal.say(f"{most} of {n_states:,} states shown{when}; --out writes everything")
+    if any(np.isneginf(np.asarray(plan.value)).mean() > 0.5 for plan in plans):
+        terminal.say("a value of -inf means that no episode can end from there; see --goal")
+
+
+def _likeliest(rows: pd.DataFrame, most: int = 4) -> str:
+    rows = rows[rows["probability"] >= 0.005].nlargest(most + 1, "probability")
+    parts = [f"{a}: {p:.0%}" for a, p in zip(rows["action"], rows["probability"], strict=True)]
+    return ", ".join(parts[:most] + ["…"] * (len(parts) > most))

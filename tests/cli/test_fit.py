@@ -1,0 +1,62 @@
+"""Fits of one-step problems, whose estimates have closed forms."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+
+def fitted(run, model, choices, options):
+    Path("model.csv").write_text(model)
+    Path("choices.csv").write_text(choices)
+    done = run(f"fit model.csv choices.csv --horizon 1 {options} --out fit.csv")
+    return done, pd.read_csv("fit.csv", index_col="parameter") if done.status == 0 else None
+
+
+SHOP = "state,action,next_state,reward,bonus\nshop,a,shop,2,1\nshop,b,shop,0,0\n"
+COUNTS = "state,action,weight\nshop,a,75\nshop,b,25\n"
+
+
+def test_each_subject_gets_a_temperature(run):
+    choices = "task,state,action,weight\nAda,shop,a,75\nAda,shop,b,25\nNA,shop,a,9\nNA,shop,b,1\n"
+    done, fit = fitted(run, SHOP, choices, "--learn-temperature --tasks subjects")
+    assert "float64" in done.out and "hessian" in done.out
+    assert list(fit.index) == ["temperature of Ada", "temperature of NA"]
+    np.testing.assert_allclose(fit["estimate"], 2 / np.log([3, 9]), rtol=1e-6)
+    assert fit["standard_error"].iloc[0] == pytest.approx(0.382684, abs=1e-6)
+
+
+def test_a_task_is_a_goal(run):
+    # Each state is one row's goal and the other row's start.
+    model = "state,action,next_state,toll\nx,a,y,1\nx,b,y,0\ny,a,x,1\ny,b,x,0\n"
+    choices = "task,state,action,weight\ny,x,a,1\nx,y,b,3\n"
+    _, fit = fitted(run, model, choices, "--features Toll")
+    assert fit["estimate"]["toll"] == pytest.approx(-np.log(3), rel=1e-6)
+
+
+def test_the_exact_backup_sees_a_features_outcomes(run):
+    model = "state,action,next_state,probability,prize\ns,a,s,0.5,1\ns,a,s,0.5,0\ns,b,s,1,0\n"
+    _, fit = fitted(run, model, COUNTS.replace("shop", "s"), "--features prize --backup exact")
+    # The odds are (exp(weight) + 1) / 2 = 3. Averaged first, the weight would be 2 log 3.
+    assert fit["estimate"]["prize"] == pytest.approx(np.log(5), rel=1e-6)
+
+
+def test_a_scale_that_is_not_identified_is_named(run):
+    done, fit = fitted(run, SHOP, COUNTS, "--features bonus --learn-temperature")
+    assert "not identified" in done.out
+    assert np.isinf(fit["standard_error"]).all()
+
+
+def test_a_fit_with_no_optimum_fails_and_writes_nothing(run):
+    done, _ = fitted(run, SHOP, "state,action\nshop,a\n", "--features bonus")
+    assert done.status == 1 and "no finite optimum" in done.err
+    assert not Path("fit.csv").exists()
+
+
+def test_an_example_takes_numbers_for_its_labels(run):
+    Path("choices.csv").write_text("state,decision,weight\n0,0,75\nchoosing,1,25\n")
+    options = "--learn-temperature --choice-columns action=decision --errors bhhh --out fit.csv"
+    assert run(f"fit gamble choices.csv {options}").status == 0
+    fit = pd.read_csv("fit.csv", index_col="parameter")
+    np.testing.assert_allclose(fit, [[1.820478 / 2, 0.382684 / 2]], rtol=1e-5)
