@@ -1,0 +1,128 @@
+"""Checking sensors, beliefs and sequences, and lining them up with a model's batch."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..model import checks
+from ..model.mdp import MDP
+from ..numerics.failure import repair
+from ..planning.arguments import settings_of
+from ..planning.lanes import over_lanes
+from ..planning.plan import Plan
+from ..planning.problem import Problem, Settings
+
+MISSING = -1
+
+_OWN_AXES = {
+    "sensor": 2,
+    "belief": 1,
+    "observations": 1,
+    "actions": 1,
+    "preference": 1,
+    "curiosity": 0,
+}
+
+
+def settings_for(mdp: MDP, others: tuple, **plan_options: Any) -> Settings:
+    """`settings_of`, in a float type that is wide enough for the other arrays too."""
+    settings = settings_of(mdp, **plan_options)
+    dtype = checks.float_type(settings.temperature, *others)
+    if dtype == settings.temperature.dtype:
+        return settings
+    return settings_of(dataclasses.replace(mdp, reward=mdp.reward.astype(dtype)), **plan_options)
+
+
+def require_plan(plan: Any) -> None:
+    """Raises `ValueError` unless `plan` is one."""
+    if not isinstance(plan, Plan):
+        raise ValueError(f"plan must be the result of solve, not {type(plan).__name__}")
+
+
+def distribution(name: str, x: Any, axes: dict[str, int], dtype: Any) -> Array:
+    """Probabilities along the last axis. As in a model, traced ones are used as given."""
+    probability = checks.checked(name, x, checks.WEIGHT, axes, dtype)
+    if not checks.is_known(x):
+        return probability
+    sums = np.asarray(x).sum(-1, dtype=np.float64)
+    return checks.normalised(name, x, sums, list(axes)[:-1], dtype, empty_ok=False)
+
+
+def sensor_of(sensor: Any, n_states: int, dtype: Any) -> Array:
+    """`[..., S, O]`."""
+    shape = checks.as_array("sensor", sensor).shape
+    if len(shape) < 2 or shape[-2] != n_states:
+        raise ValueError(
+            f"sensor has shape {shape}, but must be [..., state, observation] with {n_states}"
+            " states" + (". Transpose it with swapaxes(-2, -1)" if n_states in shape[-1:] else "")
+        )
+    return distribution("sensor", sensor, {"state": n_states, "observation": shape[-1]}, dtype)
+
+
+def codes(name: str, x: Any, size: int, axes: tuple[str, ...] = ("step",)) -> Array:
+    """Whole numbers below `size`, or −1. A bad traced one becomes `size`, for `in_range`."""
+    x = checks.as_array(name, x)
+    if x.ndim < len(axes):
+        raise ValueError(f"{name} has shape {x.shape}, but must be [..., {', '.join(axes)}]")
+    if not jnp.issubdtype(x.dtype, jnp.signedinteger):
+        x = x.astype(float)
+    rule = checks.Rule(
+        lambda x: (x >= MISSING) & (x < size) & (x == x.round()),
+        f"a whole number from 0 to {size - 1}, or -1",
+        size,
+    )
+    checks.require(name, x, rule, axes)
+    if checks.is_known(x):
+        return jnp.asarray(np.array(x, np.int32))
+    return jnp.where(rule.accepts(x), x, size).astype(jnp.int32)
+
+
+def in_range(x: Array, size: int) -> Array:
+    """Whether each sequence from `codes` is sound."""
+    return (x < size).all(-1)
+
+
+def actions_between(actions: Any, n_actions: int, name: str, seen: Array) -> Array:
+    """`[..., T]`, for the T + 1 things that were `seen`. None stands for all −1."""
+    steps = seen.shape[-1] - 1
+    if steps < 0:
+        raise ValueError(f"{name} is empty, but must begin with step 0")
+    actions = codes("actions", np.full(steps, MISSING) if actions is None else actions, n_actions)
+    if actions.shape[-1] != steps:
+        raise ValueError(
+            f"actions has {actions.shape[-1]} steps, but must have {steps}: one fewer than {name}"
+        )
+    return actions
+
+
+def batch_of(mdp: MDP, settings: Settings, tables: dict[str, Array]) -> tuple[int, ...]:
+    """The shape that the leading axes of the model, its settings and the named tables make."""
+    shapes = {name: x.shape[: x.ndim - _OWN_AXES[name]] for name, x in tables.items()}
+    shape = checks.batch_shape(mdp.batch_shapes() | settings.batch_shapes() | shapes)
+    if 0 in shape:
+        raise ValueError(f"the batch is empty: its shape is {shape}")
+    return shape
+
+
+def over_batch(kernel: Callable, mdp: MDP, settings: Settings, tables: dict[str, Array]) -> Any:
+    """`kernel(problem, **tables)` over lanes, where the tables may add batch axes of their own."""
+    shape = batch_of(mdp, settings, tables)
+    temperature = jnp.broadcast_to(settings.temperature, shape)
+    problem = Problem.of(mdp, dataclasses.replace(settings, temperature=temperature))
+    tables = {
+        name: jnp.expand_dims(x, range(len(shape) + _OWN_AXES[name] - x.ndim))
+        for name, x in tables.items()
+    }
+    return over_lanes(lambda problem, tables: kernel(problem, **tables), problem, tables)
+
+
+def screened(x: Array, rule: checks.Rule, own_axes: int) -> tuple[Array, Array]:
+    """`x` with harmless numbers for bad traced ones, and whether each member had none."""
+    ok = rule.accepts(x)
+    return repair(ok, x, jnp.asarray(rule.stand_in, x.dtype)), ok.all(
+        range(x.ndim - own_axes, x.ndim)
+    )

@@ -1,0 +1,215 @@
+"""Which of a batch of plans an agent is following, from part of its path."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from ..model import checks
+from ..model.drawing import next_states
+from ..model.memory import require_memory
+from ..model.transitions import Transitions
+from ..numerics.failure import nan_unless
+from ..numerics.records import record
+from ..numerics.softmax import boltzmann
+from ..planning.backup import Backup
+from ..planning.plan import Plan, over_members
+from ..planning.problem import Problem
+from ..planning.solution import Solution
+from . import arguments
+from .arguments import MISSING
+from .messages import forward, log_likelihoods, log_of, log_total
+
+
+@record
+class Goals:
+    """Arrays `[..., T+1, G]`: the batch of paths, the steps so far, and the batch of plans."""
+
+    posterior: Array
+    """The probability of each plan. It stays as it is once a path has run out."""
+    log_posterior: Array
+    """Its log, which still ranks plans where the probability underflows."""
+    log_likelihood: Array
+    """Of the path so far, under each plan."""
+
+
+def infer_goal(
+    plan: Plan,
+    path: ArrayLike,
+    actions: ArrayLike | None = None,
+    *,
+    sensor: ArrayLike | None = None,
+    prior: ArrayLike | None = None,
+    throw: bool = True,
+) -> Goals:
+    """The posterior over the members of a batch of plans, after each step of a path.
+
+    Members may differ in anything: goal, reward, temperature, risk or dynamics.
+
+    Args:
+        plan: one member for each hypothesis. With a horizon, paths begin at step 0.
+        path: `[..., T+1]` states, padded with −1 as `rollout` pads them. The first is taken as
+            given. With `sensor`, observations instead, of an agent that started from `initial`;
+            −1 is then a missing one.
+        actions: `[..., T]`, with −1 for one that was not seen. By default none was.
+        sensor: `[S, O]`, the probability of each observation in each state.
+        prior: weights with the plan's batch shape, by default equal.
+        throw: whether a failed plan, or a path that no plan explains, raises. If not, and always
+            under a JAX transformation, the posteriors that depend on it are NaN.
+    """
+    arguments.require_plan(plan)
+    mdp, members, dtype = plan.mdp, plan.batch_shape, plan.temperature.dtype
+    if not members:
+        raise ValueError("plan must be a batch, with one member for each goal")
+    if sensor is not None:
+        sensor = arguments.sensor_of(sensor, mdp.n_states, dtype)
+        if sensor.ndim > 2:
+            raise ValueError(f"sensor has shape {sensor.shape}, but must be [state, observation]")
+    path = arguments.codes("path", path, mdp.n_states if sensor is None else sensor.shape[-1])
+    actions = arguments.actions_between(actions, mdp.n_actions, "path", path)
+    if plan.horizon is not None and actions.shape[-1] > plan.horizon:
+        raise ValueError(
+            f"path has {actions.shape[-1]} steps, but the plan's horizon is {plan.horizon}"
+        )
+    paths = checks.batch_shape({"path": path.shape[:-1], "actions": actions.shape[:-1]})
+    prior = np.ones(members, dtype) if prior is None else checks.as_array("prior", prior)
+    if prior.shape != members:
+        raise ValueError(f"prior has shape {prior.shape}, but the plan's batch is {members}")
+    prior = checks.checked("prior", prior, checks.WEIGHT, {}, dtype)
+    if checks.is_known(prior) and not np.asarray(prior).any():
+        raise ValueError("prior is 0 for every plan")
+    if sensor is None and checks.is_known(path) and checks.is_known(actions):
+        _require_unbroken(np.asarray(path), np.asarray(actions))
+    numbers = math.prod(paths + members) * path.shape[-1]
+    require_memory(
+        numbers * (4 if sensor is None else 4 + mdp.n_states) * dtype.itemsize,
+        f"{math.prod(paths):,} paths of {path.shape[-1]:,} steps under {prior.size:,} plans",
+    )
+    goals = _goals(plan, path, actions, sensor, prior)
+    if throw and checks.is_known(goals.posterior):
+        _require_explained(plan, np.asarray(prior), goals, np.asarray(path))
+    return goals
+
+
+def _gaps(path: Array | np.ndarray, actions: Array | np.ndarray) -> Array | np.ndarray:
+    """`[..., T]`: the steps that go on from a state that is missing."""
+    return (path[..., :-1] == MISSING) & ((path[..., 1:] != MISSING) | (actions != MISSING))
+
+
+def _require_unbroken(path: np.ndarray, actions: np.ndarray) -> None:
+    if (gaps := np.asarray(_gaps(path, actions))).any():
+        raise ValueError(
+            f"{checks.place('path', checks.first(gaps), ['step'])} is -1, but the path goes on."
+            " For paths with gaps, give a sensor"
+        )
+
+
+def _require_explained(plan: Plan, prior: np.ndarray, goals: Goals, path: np.ndarray) -> None:
+    if (failed := ~np.asarray(plan.converged) & (prior > 0)).any():
+        raise ValueError(f"{checks.place('plan', checks.first(failed), [])} did not converge")
+    lost = np.isnan(goals.posterior).any(tuple(range(-prior.ndim, 0)))
+    if lost.any():
+        index = checks.first(lost)
+        seen = np.broadcast_to(path, lost.shape)[index]
+        raise ValueError(
+            f"{checks.place('path', index, ['step'])} is {seen}, which is impossible under every"
+            " plan, given the actions and the path before it"
+        )
+
+
+@jax.jit
+def _goals(plan: Plan, path: Array, actions: Array, sensor: Array | None, prior: Array) -> Goals:
+    paths, steps = jnp.broadcast_shapes(path.shape[:-1], actions.shape[:-1]), actions.shape[-1]
+    path, actions = (
+        jnp.broadcast_to(x, (*paths, x.shape[-1])).reshape(math.prod(paths), x.shape[-1])
+        for x in (path, actions)
+    )
+    prior, valid = arguments.screened(prior.ravel(), checks.WEIGHT, 1)
+    valid &= arguments.in_range(actions, plan.mdp.n_actions)
+    if sensor is None:
+        valid &= arguments.in_range(path, plan.mdp.n_states) & ~_gaps(path, actions).any(-1)
+    else:
+        sensor, sound = arguments.screened(sensor, checks.WEIGHT, 2)
+        valid &= sound & arguments.in_range(path, sensor.shape[-1])
+    # A step was taken if anything was seen of it, or of a later one.
+    moves = jnp.cumsum(((path[:, 1:] != MISSING) | (actions != MISSING))[:, ::-1], 1)[:, ::-1] > 0
+
+    def kernel(problem: Problem, _: Solution, log_policy: Array) -> Array:
+        dynamics, table = Backup.of(problem).transitions, log_policy.T
+        table = jnp.where(jnp.isnan(table), 0, table)
+
+        def policy_at(step: Array) -> Array:
+            return table if plan.horizon is None else table[:, :, step]
+
+        def glimpsed(seen: Array, taken: Array, moves: Array) -> Array:
+            assert sensor is not None
+            evidence = log_likelihoods(sensor[None], seen[None]) + jnp.zeros_like(
+                table, shape=len(log_policy)
+            )
+            return forward(
+                dynamics,
+                problem.arrays.initial.T,
+                evidence,
+                lambda step: _only(taken[step], policy_at(step)),
+                moves[:, None],
+            )[1]
+
+        if sensor is None:
+            return _watched(dynamics, policy_at, path, actions, moves).transpose(2, 1, 0)
+        return jax.vmap(glimpsed)(path, actions, moves).transpose(2, 0, 1)
+
+    likelihood = over_members(kernel, plan, plan.log_policy).reshape(len(prior), -1, steps + 1)
+    converged = plan.converged.ravel()
+    scores = likelihood + log_of(prior)[:, None, None]
+    (posterior,), (log_posterior,) = boltzmann([scores], None, jnp.ones((), prior.dtype))
+    known = valid[:, None] & (converged | (prior == 0)).all() & (scores > -jnp.inf).any(0)
+    goals = Goals(
+        nan_unless(known, jnp.moveaxis(posterior, 0, -1)),
+        nan_unless(known, jnp.moveaxis(log_posterior, 0, -1)),
+        nan_unless(valid[:, None, None] & converged, jnp.moveaxis(likelihood, 0, -1)),
+    )
+    return jax.tree.map(lambda x: x.reshape(*paths, steps + 1, *plan.batch_shape), goals)
+
+
+def _only(taken: Array, log_policy: Array) -> Array:
+    """`[A, ..., L]`, with −inf for the actions that were seen not to be taken."""
+    action = jnp.arange(len(log_policy))[:, None, None]
+    return jnp.where((taken == MISSING) | (taken == action), log_policy, -jnp.inf)
+
+
+def _watched(
+    dynamics: Transitions,
+    policy_at: Callable[[Array], Array],
+    path: Array,
+    actions: Array,
+    moves: Array,
+) -> Array:
+    """`[T+1, N, L]`: the log-likelihood of N paths so far. It reads only the states on them."""
+    storage = dynamics.storage
+    chances = [storage.flatten(x) for x in (dynamics.probability, dynamics.onward)]
+    outcome = jnp.arange(max(map(len, storage.join(dynamics.probability))))[:, None, None]
+
+    def advance(totals: list[Array], inputs: tuple) -> tuple[list[Array], Array]:
+        """Carries the log-likelihood of the path, and of the path with its episode still going."""
+        step, here, there, taken, moved = inputs
+        here = jnp.clip(here, 0, storage.n_states - 1)
+        first, stride, width = storage.find(here, jnp.arange(storage.n_actions)[:, None])
+        slot = jnp.minimum(first + stride * outcome, len(chances[0]) - 1)
+        fits = (there == MISSING) | (next_states(storage, slot[..., None])[..., 0] == there)
+        fits &= outcome < width
+        chosen = totals[1] + _only(taken[:, None], policy_at(step)[:, here])
+        arrivals = [jnp.where(fits[..., None], chance[slot], 0).sum(0) for chance in chances]
+        totals = [
+            jnp.where(moved[:, None], log_total(chosen + log_of(arrives)), total)
+            for arrives, total in zip(arrivals, totals, strict=True)
+        ]
+        return totals, totals[0]
+
+    start = jnp.zeros((len(path), policy_at(jnp.int32(0)).shape[-1]), chances[0].dtype)
+    columns = path[:, :-1].T, path[:, 1:].T, actions.T, moves.T
+    _, later = lax.scan(advance, [start, start], (jnp.arange(actions.shape[1]), *columns))
+    return jnp.concatenate([start[None], later])
