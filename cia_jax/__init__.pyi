@@ -1,6 +1,8 @@
 from .model.mdp import MDP as MDP
+from . import belief as belief
 from . import examples as examples
 from . import plot as plot
+from . import smc as smc
 from .io.choices import read_choices as read_choices
 from .io.grid import Grid as Grid
 from .io.gym import from_gymnasium as from_gymnasium

@@ -1,0 +1,80 @@
+"""A tabular model as a simulator, to check sampling against the exact backup."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..model.drawing import Urns, next_states
+from ..model.mdp import MDP
+from ..model.storage import Storage
+from ..numerics.records import record, static
+from ..planning.arguments import batch_shape, settings_of
+from ..planning.backup import Backup
+from ..planning.problem import Problem, Settings
+
+
+@record
+class Tabular:
+    """The `step` and `action_prior` that `plan` takes. States are numbers."""
+
+    storage: Storage
+    totals: Array
+    reward: Array
+    """`[A, S]`: −inf for a forbidden action."""
+    outcome_reward: Array | None
+    ends: Array
+    """For each outcome, whether it is terminated or leads to a terminal state."""
+    weight: Array
+    widest: int = static()
+
+    @jax.jit
+    def step(self, key: Array, state: Array, action: Array) -> tuple[Array, Array, Array]:
+        """Draws the next state, the reward and whether the episode ended."""
+        first, stride, width = self.storage.find(state, action)
+        uniform = jax.random.uniform(key, (1,), self.totals.dtype)
+        slot = first + stride * Urns(self.totals, self.widest).draw(uniform, first, stride, width)
+        reward = self.reward[action, state]
+        if self.outcome_reward is not None:
+            reward += self.outcome_reward[slot[0]]
+        reward = jnp.where((state >= 0) & (state < self.storage.n_states), reward, jnp.nan)
+        return next_states(self.storage, slot)[0], reward, self.ends[slot[0]]
+
+    @jax.jit
+    def action_prior(self, state: Array) -> Array:
+        """`[A]`: the weights that the exact backup gives the actions."""
+        return self.weight[:, state]
+
+
+def tabular(mdp: MDP, *, prior: str | None = None) -> Tabular:
+    """A simulator of one model, with `prior` as for `solve` with the exact backup."""
+    settings = settings_of(mdp, horizon=1, backup="exact", prior=prior)
+    if shape := batch_shape(mdp, settings):
+        raise ValueError(f"mdp has batch shape {shape}, but a simulator takes one: use jax.vmap")
+    return _tables(mdp, settings)
+
+
+@jax.jit
+def _tables(mdp: MDP, settings: Settings) -> Tabular:
+    problem = Problem.of(mdp, dataclasses.replace(settings, temperature=settings.temperature[None]))
+    backup, storage = Backup.of(problem), problem.storage
+    dynamics = backup.transitions
+    urns = Urns.of_outcomes(storage, dynamics.probability)
+    ends = mdp.terminal[next_states(storage, jnp.arange(len(urns.totals))[:, None])]
+    if dynamics.terminated is not None:
+        ends |= storage.flatten(dynamics.terminated)
+    weight = (jnp.concatenate(backup.allowed) & ~backup.terminal).astype(urns.totals.dtype)
+    if backup.weight is not None:
+        weight *= jnp.concatenate(backup.weight)
+    if backup.count is not None:
+        weight /= backup.count
+    return Tabular(
+        storage,
+        urns.totals,
+        jnp.where(problem.arrays.valid, jnp.concatenate(backup.reward), jnp.nan)[..., 0],
+        None if backup.payoff is None else storage.flatten(backup.payoff)[:, 0],
+        ends[:, 0],
+        weight[..., 0],
+        urns.widest,
+    )
