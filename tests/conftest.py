@@ -14,8 +14,9 @@ jax.config.update("jax_disable_most_optimizations", True)
 def data():
     """The folder of real data. CONTRIBUTING.md says where each file comes from."""
     if "CIA_JAX_DATA" not in os.environ:
-        pytest.skip("set CIA_JAX_DATA to the folder of real data described in CONTRIBUTING.md")
-    return Path(os.environ["CIA_JAX_DATA"])
+        missing = pytest.fail if "CI" in os.environ else pytest.skip
+        missing("set CIA_JAX_DATA to the folder of real data described in CONTRIBUTING.md")
+    return Path(os.environ["CIA_JAX_DATA"]).resolve()
 
 
 @pytest.fixture

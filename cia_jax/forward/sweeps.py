@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from ..model.checks import as_array
 from ..model.mdp import MDP
+from ..numerics.devices import everywhere, fetched, spread_of
 from ..numerics.records import is_traced, record
 from ..planning.arguments import batch_shape, require_room, settings_of, working_numbers
 from ..planning.errors import raise_on_failure
@@ -64,42 +65,46 @@ def sweep(
     if "temperature" in plan_options:
         raise ValueError("sweep takes temperatures, and no temperature")
     others = batch_shape(mdp, settings_of(mdp, **plan_options))
-    column = as_array("temperatures", temperatures).reshape(-1, *(1,) * len(others))
-    weak = isinstance(temperatures, list | tuple | range) and not is_traced(temperatures)
-    settings = settings_of(mdp, temperature=column.tolist() if weak else column, **plan_options)
+    spread = spread_of(temperatures)
+    column = as_array("temperatures", temperatures)
+    column = (column if is_traced(column) else fetched(column)).reshape(-1, *(1,) * len(others))
+    # Python numbers have no say in the precision.
+    plain = isinstance(temperatures, list | tuple | range) and not is_traced(temperatures)
+    settings = settings_of(mdp, temperature=column.tolist() if plain else column, **plan_options)
     temperature, count = settings.temperature, len(column)
-    size = _group_size(mdp, settings, math.prod(others), count)
-    require_room(mdp, settings, working_numbers(mdp, settings), "a plan", (size, *others))
+    devices, numbers = 1 if spread is None else spread.num_devices, _numbers(mdp, settings)
+    each = math.prod(others) * numbers * temperature.dtype.itemsize
+    size = devices * _group_size(each, -(-count // devices))
+    require_room(mdp, settings, numbers, "a sweep", (size, *others))
 
     # The last group is filled up with repeats, so that all groups share one compilation.
     order = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
-    if is_traced((mdp, settings)):
-        groups = lax.map(jax.checkpoint(lambda t: _figures(mdp, settings, t)), temperature[order])
-        rows = jax.tree.map(lambda x: x.reshape(-1, *others)[:count], groups)
-        return Sweep(*rows[:3], temperature.ravel(), rows[3])
+    if is_traced((mdp, settings, jax.device_put(0))):
+        groups = everywhere(temperature)[order]
+        figures = lax.map(jax.checkpoint(lambda t: _figures(mdp, settings, t)), groups)
+        rows = [x.reshape(-1, *others)[:count] for x in figures]
+        return Sweep(rows[0], rows[1], rows[2], temperature.ravel(), rows[3])
     done, known = [], np.asarray(temperature)
-    settings = dataclasses.replace(settings, temperature=jax.device_put(known[:1]))
+    rest = dataclasses.replace(settings, temperature=jax.device_put(known[:1]))
     for group in order:
-        done.append(_figures(mdp, settings, known[group]))
-        if is_traced(done[-1]):
-            continue
-        done[-1] = jax.device_get(done[-1])
+        done.append(list(map(fetched, _figures(mdp, rest, jax.device_put(known[group], spread)))))
         if progress:
             progress(int(group[-1]) + 1, count)
-    join = jnp.concatenate if is_traced(done) else np.concatenate
-    rows = jax.device_put([join(parts)[:count] for parts in zip(*done, strict=True)])
+    rows = jax.device_put([np.concatenate(parts)[:count] for parts in zip(*done, strict=True)])
     if throw:
-        raise_on_failure(mdp, dataclasses.replace(settings, temperature=temperature), rows[3])
-    return Sweep(*rows[:3], jax.device_put(known.ravel()), rows[3])
+        raise_on_failure(mdp, settings, rows[3])
+    return Sweep(rows[0], rows[1], rows[2], jax.device_put(known.ravel()), rows[3])
 
 
-def _group_size(mdp: MDP, settings: Settings, members: int, count: int) -> int:
+def _numbers(mdp: MDP, settings: Settings) -> int:
     # Evaluating holds a second copy of the table, and a few numbers for each action.
     numbers = 2 * working_numbers(mdp, settings) + 4 * mdp.n_states * mdp.n_actions
-    if settings.method.backup == "exact" or settings.risk is not None:
-        numbers += 2 * mdp.n_outcomes
-    each = members * numbers * settings.temperature.dtype.itemsize
-    size = max(_GROUP_BYTES // each, min(_LEAST_GROUP, 8 * _GROUP_BYTES // each), 1)
+    by_outcome = settings.method.backup == "exact" or settings.risk is not None
+    return numbers + 2 * mdp.n_outcomes * by_outcome
+
+
+def _group_size(bytes_each: int, count: int) -> int:
+    size = max(_GROUP_BYTES // bytes_each, min(_LEAST_GROUP, 8 * _GROUP_BYTES // bytes_each), 1)
     return min(count, _MOST_GROUP, 2 ** int(math.log2(size)))
 
 

@@ -10,6 +10,7 @@ from ..forward.sampling import Episodes
 from ..model import checks
 from ..model.mdp import MDP
 from ..model.memory import require_memory
+from ..numerics.devices import fetched, placed, spread_of
 from ..planning.arguments import batch_shape, settings_of
 from ..planning.plan import Plan
 from ..planning.solve import solve
@@ -85,11 +86,9 @@ def fit_reward(
         return solve(mdp.replace(reward=mdp.reward + (features * weights).sum(-1)), **plan_options)
 
     # If the start has no finite solution, each feature is made a cost of about one temperature.
-    columns = np.asarray(features).reshape(-1, shape[-1])
+    columns = fetched(features).reshape(-1, shape[-1])
     typical = np.abs(columns).sum(0) / np.maximum(np.count_nonzero(columns, axis=0), 1)
-    safer = (
-        -np.sign(columns.sum(0)) * np.asarray(temperature).mean() / np.where(typical, typical, 1)
-    )
+    safer = -np.sign(columns.sum(0)) * fetched(temperature).mean() / np.where(typical, typical, 1)
     objective = Objective.of(model, penalty, parameters, demos, None)
     return _fit(objective, start, safer, optimizer, max_iterations, progress)
 
@@ -111,14 +110,16 @@ def fit_temperature(
 
     Where the model has no batch axis of its own, each `task` of the demonstrations is a subject
     with its own temperature. Where it has, tasks share one temperature. `groups` `[tasks]`
-    overrides both: task i has temperature `groups[i]`. All are fitted in one batch.
+    overrides both: task i has temperature `groups[i]`. All are fitted in one batch, which is
+    spread over devices as `init` is.
 
     `plan_options` go to `solve`, and the rest are as for `fit_model`.
     """
     if "temperature" in plan_options:
         raise ValueError("temperature is what is being fitted: give its start as init")
     settings, demos = settings_of(mdp, **plan_options), as_demonstrations(demos)
-    init = np.asarray(checks.as_array("init", init), checks.float_type(settings.temperature, init))
+    spread, dtype = spread_of(init), checks.float_type(settings.temperature, init)
+    init = fetched(checks.as_array("init", init)).astype(dtype)
     checks.require("init", init, checks.POSITIVE, ["index"] * init.ndim)
     if groups is None and demos.task is not None and (init.ndim or not batch_shape(mdp, settings)):
         size = len(init) if init.ndim else int(demos.task.max()) + 1
@@ -133,7 +134,10 @@ def fit_temperature(
         raise ValueError(f"init has shape {init.shape}, but must be a number, or one for each task")
 
     def model(fitted: Array) -> Plan:
-        return solve(mdp, temperature=fitted if groups is None else fitted[groups], **plan_options)
+        temperature = fitted if groups is None else fitted[groups]
+        if spread is not None:
+            temperature = placed(temperature, spread)
+        return solve(mdp, temperature=temperature, **plan_options)
 
     parameters, start = Parameters.of(init, names, "temperature", positive=True)
     # A penalty may tie the temperatures together. Without one, each is a problem of its own.

@@ -9,6 +9,8 @@ from jax import Array
 
 from ..forward.sampling import Episodes
 from ..model import checks
+from ..numerics.devices import everywhere, fetched
+from ..planning.excerpts import log_policy_at, worth_excerpting
 from ..planning.plan import Plan
 from .counts import Counts, counts_for
 from .demonstrations import Demonstrations
@@ -28,7 +30,7 @@ def log_likelihood(plan: Plan, demos: Demonstrations | Episodes) -> Array:
 
 def require_allowed(plan: Plan, counts: Counts) -> None:
     """Raises `ValueError` at a choice that is impossible at any temperature, for every member."""
-    impossible = at_situations(np.asarray(plan.q), counts.where) == -np.inf
+    impossible = at_situations(fetched(plan.q), counts.where) == -np.inf
     counts.require_possible(
         impossible.reshape(-1, *counts.times.shape).all(0),
         "which cannot be chosen: it is forbidden or leads nowhere, or the episode has ended",
@@ -37,7 +39,15 @@ def require_allowed(plan: Plan, counts: Counts) -> None:
 
 def at_situations(table: Any, where: dict[str, Any]) -> Any:
     """The rows `[..., R, A]` of a table that is shaped like the policy."""
+    table = everywhere(table) if isinstance(table, Array) else table
     return table[..., *(where[name] for name in ("task", "step", "state") if name in where), :]
+
+
+def log_policy_in(plan: Plan, where: dict[str, Array]) -> Array:
+    """`at_situations` for the log policy, skipping the other states where there are many."""
+    if "task" in where and worth_excerpting(plan, len(where["state"])):
+        return log_policy_at(plan, where["task"], where["state"])
+    return at_situations(plan.log_policy, where)
 
 
 def weighted_total(log_policy: Array, times: Array) -> Array:
@@ -47,4 +57,4 @@ def weighted_total(log_policy: Array, times: Array) -> Array:
 
 @jax.jit
 def _total(plan: Plan, where: dict[str, Array], times: Array) -> Array:
-    return weighted_total(at_situations(plan.log_policy, where), times)
+    return weighted_total(log_policy_in(plan, where), times)

@@ -15,10 +15,11 @@ from jax import Array
 from jax.tree_util import Partial
 
 from ..model.memory import require_memory
+from ..numerics.devices import everywhere, fetched
 from ..numerics.programs import Program
 from ..planning.plan import Plan
 from .counts import Counts, counts_for
-from .likelihood import at_situations, weighted_total
+from .likelihood import at_situations, log_policy_in, weighted_total
 from .parameters import Parameters
 
 # Derivatives are taken along this many directions at a time.
@@ -113,7 +114,9 @@ class Objective:
 
     def slope(self, x: np.ndarray) -> Point:
         """The loss and its gradient."""
-        return self._point(x, *jax.device_get(_slope(self.traceable(), self.parameters.rounded(x))))
+        return self._point(
+            x, *jax.tree.map(fetched, _slope(self.traceable(), self.parameters.rounded(x)))
+        )
 
     def curvature(self, x: np.ndarray) -> Point:
         """The loss with its first and second derivatives."""
@@ -124,7 +127,8 @@ class Objective:
         width = -(-n // chunks)
         seeds = np.eye(chunks * width, n, dtype=vector.dtype).reshape(chunks, width, n)
         parts = [
-            jax.device_get(_curvature(self.traceable(), vector, np.tile(s, len(x)))) for s in seeds
+            jax.tree.map(fetched, _curvature(self.traceable(), vector, np.tile(s, len(x))))
+            for s in seeds
         ]
         hessian, scores, swing = (
             np.concatenate([tangents[i] for _, tangents in parts], -1, dtype=float)[..., :n]
@@ -164,8 +168,10 @@ def _plan(program: Program, vector: Array) -> Plan:
 
 def _loss(program: Program, where: dict, times: Array, vector: Array) -> tuple[Array, tuple]:
     plan, cost = program(vector)
-    log_policy = at_situations(plan.log_policy, where)
-    temperature = jax.lax.stop_gradient(jnp.broadcast_to(plan.temperature, plan.batch_shape))
+    log_policy = log_policy_in(plan, where)
+    temperature = jax.lax.stop_gradient(
+        jnp.broadcast_to(everywhere(plan.temperature), plan.batch_shape)
+    )
     message = at_situations(plan.solution.relative[..., None], where)[:, 0]
     message /= temperature[where["task"]] if "task" in where else temperature
     total = -weighted_total(log_policy, times)

@@ -32,7 +32,14 @@ FLAG = Rule(lambda x: (x == 0) | (x == 1), "true or false", 0.0)
 
 def is_known(x: Any) -> bool:
     """Whether the host can read `x` now: it is neither traced nor spread over other hosts."""
-    return not is_traced(x) and getattr(x, "is_fully_addressable", True)
+    leaves = jax.tree.leaves(x)
+    return not is_traced(leaves) and all(getattr(x, "is_fully_addressable", True) for x in leaves)
+
+
+def on_device(x: Any, sharding: Any = None) -> Any:
+    """`jax.device_put`, whose result stays known even while a function is being traced."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(x, sharding)
 
 
 def as_array(name: str, x: Any) -> Any:
@@ -99,14 +106,14 @@ def checked(name: str, x: Any, rule: Rule, axes: dict[str, int], dtype: Any) -> 
     require_shape(name, x, axes)
     require(name, x, rule, list(axes))
     if isinstance(x, Array):
-        return jnp.asarray(x, dtype)
+        return x if x.dtype == dtype and not x.weak_type else jnp.asarray(x, dtype)
     # A copy, because JAX may share a NumPy buffer that its owner goes on to change.
     with np.errstate(over="ignore"):
         narrowed = np.array(x, dtype)
     if narrowed.itemsize < x.itemsize and (lost := np.isinf(narrowed) & np.isfinite(x)).any():
         index = first(lost)
         raise ValueError(f"{place(name, index, list(axes))} is {x[index]}, too large for {dtype}")
-    return jax.device_put(narrowed)
+    return on_device(narrowed)
 
 
 def normalised(
@@ -130,7 +137,7 @@ def normalised(
     values, divisor = np.asarray(x), np.where(sums == 0, 1, sums)
     divisor = divisor[..., None] if row is None else divisor.reshape(*sums.shape[:-2], -1)[..., row]
     result = np.divide(values, divisor, out=np.empty(values.shape, dtype), casting="same_kind")
-    return jax.device_put(result, x.sharding if getattr(x, "committed", False) else None)
+    return on_device(result, x.sharding if getattr(x, "committed", False) else None)
 
 
 def indices(name: str, x: Any, size: int | None, axes: Sequence[str]) -> np.ndarray:

@@ -6,11 +6,11 @@ is slow on a CPU and not repeatable on a GPU.
 
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
 from ..numerics.records import record
+from .checks import on_device
 
 PADDING = -1
 
@@ -35,8 +35,8 @@ class Layout:
     """One block `[K, A, S]`, or several of shape `[width, 1, rows]` when counts differ widely."""
     edge: list[Array] | None
     """The same shapes: each outcome's row in an edge list, or −1. None for a successor table."""
-    state: list[Array] | None
-    """Each `[1, rows]`: the state that a row acts in. None with one block."""
+    pair: list[Array] | None
+    """Each `[1, rows]`: a row's `action · S + state`. None with one block."""
     place: Array | None
     """`[A, S]`: each pair's place among the blocks' rows. None with one block."""
     predecessors: Predecessors
@@ -47,18 +47,18 @@ def from_table(next_state: np.ndarray) -> Layout:
     block: Any = np.array(next_state.T, np.int32, order="C")
     slots, place = _group(block.ravel(), len(next_state))
     predecessors = Predecessors(slots, [slot % block[0].size for slot in slots], place)
-    return jax.device_put(Layout([block], None, None, None, predecessors))
+    return on_device(Layout([block], None, None, None, predecessors))
 
 
 def from_edges(pair: np.ndarray, next_state: np.ndarray, n_states: int, n_actions: int) -> Layout:
     """The layout of an edge list, whose `pair` is `action · n_states + state`."""
     edge, place = _group(pair, n_states * n_actions)
-    state = None
+    owner = None
     if place is None:
         edge = [edge[0].reshape(-1, n_actions, n_states)]
     else:
         edge, place = [block[:, None] for block in edge], place.reshape(n_actions, n_states)
-        state = [(pair[block[0]] % n_states).astype(np.int32) for block in edge]
+        owner = [pair[block[0]].astype(np.int32) for block in edge]
     blocks = [next_state[block].astype(np.int32) for block in edge]
     listed = np.concatenate([block.ravel() for block in edge])
     slot_of_edge = np.empty(len(pair), np.int32)
@@ -66,7 +66,7 @@ def from_edges(pair: np.ndarray, next_state: np.ndarray, n_states: int, n_action
     incoming, order = _group(next_state, n_states)
     slots = [np.where(block == PADDING, block, slot_of_edge[block]) for block in incoming]
     predecessors = Predecessors(slots, [pair[block] for block in incoming], order)
-    return jax.device_put(Layout(blocks, edge, state, place, predecessors))
+    return on_device(Layout(blocks, edge, owner, place, predecessors))
 
 
 def _group(owner: np.ndarray, n_owners: int) -> tuple[list[Any], Any]:

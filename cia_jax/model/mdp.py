@@ -184,10 +184,10 @@ class MDP:
             terminated = checks.checked("terminated", terminated, checks.FLAG, axes, bool)
         return cls(
             probability=probability,
-            reward=jax.device_put(np.zeros((n_states, 1), probability.dtype)),
+            reward=checks.on_device(np.zeros((n_states, 1), probability.dtype)),
             outcome_reward=None,
             terminated=terminated,
-            terminal=jax.device_put(np.zeros(n_states, bool)),
+            terminal=checks.on_device(np.zeros(n_states, bool)),
             action_prior=None,
             given_initial=None,
             layout=tables,

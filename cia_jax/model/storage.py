@@ -9,12 +9,13 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from ..numerics.pieces import Pieces, split, total
+from ..numerics.pieces import Pieces, each, split, total
 from ..numerics.primitives import linear_map
 from ..numerics.records import record, static
-from .layout import PADDING, Layout
+from .layout import PADDING, Layout, from_table
 
 Actions = Pieces
 """One number for each state and action: pieces `[a, S, L]` of the action axis."""
@@ -65,9 +66,9 @@ class Storage:
 
     def at_state(self, x: Array) -> list[Array]:
         """For each group, `x` at the state that acts."""
-        if self.layout is None or self.layout.state is None or len(x) == 1:
+        if self.layout is None or self.layout.pair is None or len(x) == 1:
             return [x] * len(self.next_state())
-        return [take(x, state) for state in self.layout.state]
+        return [take(x, pair % self.n_states) for pair in self.layout.pair]
 
     def differences(self, x: Array) -> Outcomes:
         """`x[next_state] − x[state]`."""
@@ -85,8 +86,11 @@ class Storage:
         """Sorts one result for each row of each group. Actions with no outcome get `empty`."""
         if self.layout is None or self.layout.place is None:
             return groups
-        rows = _concatenate([group[0] for group in groups], empty)
-        return [take(rows, place) for place in self.split_actions(self.layout.place)]
+        lanes = max(group.shape[-1] for group in groups)
+        groups = [jnp.broadcast_to(group, (*group.shape[:-1], lanes)) for group in groups]
+        places, end = self.split_actions(self.layout.place), sum(g.shape[1] for g in groups)
+        found = linear_map(_sort, _sort_transposed, self, groups)
+        return each(lambda x, place: jnp.where(place[..., None] == end, empty, x), found, places)
 
     def add_up(self, terms: Outcomes) -> Actions:
         """The sum over each action's outcomes."""
@@ -143,6 +147,22 @@ class Storage:
             slots_before, rows_before = slots_before + k * a * s, rows_before + a * s
         return first, stride, width
 
+    def around(self, state: Array) -> tuple["Storage", Array, Array]:
+        """A small model in which every state acts as `state[r]` does, for layouts of one block.
+
+        Returns its storage; the state `[R, S']` for which each of its states stands, the first
+        being `state[r]`; and each outcome's flat place `[R, S', A, K]` in the model's arrays, or −1.
+        """
+        assert self.layout is not None
+        (block,) = self.layout.next_state
+        row = np.arange(block.size // self.n_states).reshape(block.shape[1::-1])
+        table = np.broadcast_to(1 + row, (1 + row.size, *row.shape))
+        states = jnp.column_stack([state, block.T[state].reshape(len(state), -1)])
+        edge = self.layout.edge
+        places = state[:, None, None] * row.size + row if edge is None else edge[0].T[state]
+        places = jnp.broadcast_to(places[:, None], (len(state), *table.shape))
+        return Storage(from_table(table), len(table), self.n_actions), states, places
+
     def _split(self, blocks: list[Array]) -> Outcomes:
         if not self.unrolled:
             return [[block] for block in blocks]
@@ -176,6 +196,17 @@ def _gather(storage: Storage, x: list[Array]) -> list[Array]:
 def _gather_transposed(storage: Storage, y: list[Array]) -> list[Array]:
     flows = storage.flatten(jax.tree.structure(storage.next_state()).unflatten(y))
     return [_sum_into_states(storage, lambda slot, _: _padded(flows, slot))]
+
+
+def _sort(storage: Storage, groups: list[Array]) -> Actions:
+    assert storage.layout is not None and storage.layout.place is not None
+    rows = _concatenate([group[0] for group in groups], 0)
+    return [take(rows, place) for place in storage.split_actions(storage.layout.place)]
+
+
+def _sort_transposed(storage: Storage, y: Actions) -> list[Array]:
+    assert storage.layout is not None and storage.layout.pair is not None
+    return [take(jnp.concatenate(y).reshape(-1, y[0].shape[-1]), p) for p in storage.layout.pair]
 
 
 def _average(constants: tuple[Storage, Outcomes], x: list[Array]) -> Actions:

@@ -148,3 +148,18 @@ def anywhere(flags: Array) -> Array:
 @anywhere.def_vmap
 def _anywhere_mapped(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
     return anywhere(flags), False
+
+
+@custom_vmap
+def write_row(table: Array, row: Array, step: Array) -> Array:
+    """`table` with `row` at `[..., step, :]`. Under `vmap`, JAX's own update would be a scatter."""
+    return jax.lax.dynamic_update_index_in_dim(table, row, step, table.ndim - 2)
+
+
+@write_row.def_vmap
+def _write_row_mapped(size: int, mapped: list[bool], *operands: Array) -> tuple[Array, bool]:
+    table, row = (
+        x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
+        for x, is_mapped in zip(operands[:2], mapped, strict=False)
+    )
+    return write_row(table, row, operands[2]), True

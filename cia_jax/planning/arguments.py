@@ -59,7 +59,7 @@ def settings_of(
         discount = array("discount", discount, checks.FRACTION, {})
         known = checks.is_known(exactly)
         leak = (
-            jax.device_put(np.asarray(1 - np.asarray(exactly, float), dtype))
+            checks.on_device(np.asarray(1 - np.asarray(exactly, float), dtype))
             if known
             else 1 - discount
         )
@@ -100,7 +100,7 @@ def batch_shape(mdp: MDP, settings: Settings) -> tuple[int, ...]:
 def working_numbers(mdp: MDP, settings: Settings) -> int:
     """Roughly how many numbers one member's solve holds at once."""
     horizon = settings.method.horizon
-    return mdp.n_states * (mdp.n_actions + 8 if horizon is None else horizon + 1)
+    return (mdp.n_states + 1) * (mdp.n_actions + 8 if horizon is None else horizon + 1)
 
 
 def require_room(

@@ -111,7 +111,9 @@ class Backup:
     @property
     def zeros(self) -> Array:
         """A value of 0 for every state and lane."""
-        return jnp.zeros((len(self.terminal), len(self.temperature)), self.temperature.dtype)
+        # Not a literal, on which XLA would spend seconds of compilation folding reductions.
+        zero = 0 * lax.stop_gradient(self.temperature)
+        return jnp.broadcast_to(zero, (len(self.terminal), len(zero)))
 
     def discounted(self, x: Array) -> Array:
         """`γ x` for a finite `x`."""

@@ -27,26 +27,24 @@ def ruined(backup: Backup, dead: Array) -> Array:
     return settle(spread, dead)
 
 
-def trapped(backup: Backup, dead: Array) -> Array:
-    """The living states with no way to the end of an episode."""
-    dynamics, value = backup.transitions, jnp.where(dead, -jnp.inf, backup.zeros)
-    usable = [q > -jnp.inf for q in backup.action_values(value)]
-    free = backup.terminal | (backup.leak > 0)
-    if dynamics.terminated is not None:
-        ends = dynamics.endings().onward
-        if backup.payoff is not None:
-            ends = jax.tree.map(lambda p, r: jnp.where(r > -jnp.inf, p, 0), ends, backup.payoff)
-        free |= largest(each(lambda ok, p: ok & (p > 0), usable, dynamics.storage.add_up(ends)))
-    if backup.payoff is not None:
-        open_ = jax.tree.map(
-            lambda p, r: jnp.where(r > -jnp.inf, p, 0), dynamics.probability, backup.payoff
+def way_out(backup: Backup, dead: Array) -> Array:
+    """The return along some shortest way to the end of an episode, or −inf if there is none."""
+    dynamics, storage = backup.transitions, backup.transitions.storage
+    q = backup.action_values(jnp.where(dead, -jnp.inf, backup.zeros))
+    reward = each(lambda q, r: jnp.where(q > -jnp.inf, r, q), q, backup.reward)
+
+    def spread(found: Array) -> Array:
+        ahead = jax.tree.map(
+            lambda p, x: jnp.where(p > 0, x, -jnp.inf),
+            dynamics.probability,
+            backup.outcome_values(found),
         )
-        dynamics = dynamics.reweighted(open_, dynamics.excess)
+        best = storage.by_action([largest(group) for group in ahead], -jnp.inf)
+        return jnp.where(dead | (found > -jnp.inf), found, largest(each(jnp.add, reward, best)))
 
-    def spread(free: Array) -> Array:
-        return free | (largest(each(jnp.logical_and, usable, dynamics.reaches(free))) & ~dead)
-
-    return ~settle(spread, free & ~dead) & ~dead
+    start = jnp.where(backup.leak > 0, backup.zeros, -jnp.inf)
+    start = jnp.where(backup.terminal, backup.terminal_value, start)
+    return settle(spread, jnp.where(dead, -jnp.inf, start))
 
 
 def _change_within(backup: Backup, value: Array, wall: float) -> Callable[[Array], Array]:
@@ -90,12 +88,18 @@ class Survey(NamedTuple):
     adds more ways of leaving it, and the values grow for ever, if only as its logarithm."""
 
 
-def survey(backup: Backup, dead: Array) -> Survey:
-    """Surveys a model, given some states that are known to be worth −inf."""
+def survey(backup: Backup, dead: Array) -> tuple[Survey, Array]:
+    """Surveys a model, given some states that are known to be worth −inf.
+
+    Also returns values to start from. A policy that is greedy for them heads for an exit, whereas
+    one that is greedy for zeros wanders. Zeros are kept wherever the start could affect the answer.
+    """
     dead, zeros = ruined(backup, dead), backup.zeros
-    shut_in, inside = trapped(backup, dead), ~dead & ~backup.terminal & (backup.leak == 0)
+    guess = way_out(backup, dead)
+    shut_in, inside = (guess == -jnp.inf) & ~dead, ~dead & ~backup.terminal & (backup.leak == 0)
     cold = backup.temperature == 0
     lingers = cold & (inside & (_change_within(backup, zeros, -jnp.inf)(inside) >= 0)).any(0)
     warm = ~cold if backup.risk is None else ~cold & (backup.risk >= 0)
     free_loop = rising(backup, zeros, zeros, inside & ~shut_in & warm, len(dead) + 1)
-    return Survey(dead, shut_in, lingers, free_loop.any(0))
+    guess = jnp.where((shut_in | lingers) & ~backup.terminal, 0, guess)
+    return Survey(dead, shut_in, lingers, free_loop.any(0)), guess

@@ -5,6 +5,8 @@ from jax import Array
 
 from ..model import checks
 from ..model.mdp import MDP
+from ..numerics.devices import fetched
+from ..numerics.records import is_traced
 from .problem import Settings, inputs
 from .solution import ConvergenceError, Status
 
@@ -13,7 +15,7 @@ def raise_on_failure(
     mdp: MDP, settings: Settings, status: Array, error_bound: Array | None = None
 ) -> None:
     """Raises for the first member that failed, unless `status` is still being traced."""
-    if not checks.is_known(status) or not (codes := np.asarray(status)).any():
+    if is_traced(status) or not (codes := fetched(status)).any():
         return
     index = checks.first(codes != 0)
     code, method = Status(codes[index]), settings.method
@@ -21,15 +23,15 @@ def raise_on_failure(
         # The arrays were traced when they were given, so this is the first chance to check them.
         for name, (x, rule, own) in inputs(mdp, settings).items():
             if x is not None:
-                checks.require(name, x, rule, ["index"] * own)
+                checks.require(name, fetched(x), rule, ["index"] * own)
     where = ""
     if codes.ndim:
-        temperature = np.broadcast_to(np.asarray(settings.temperature), codes.shape)[index]
+        temperature = np.broadcast_to(fetched(settings.temperature), codes.shape)[index]
         where = (
             f" for {np.count_nonzero(codes)} of {codes.size} members, first at"
             f" {tuple(map(int, index))} with temperature {temperature:.4g}"
         )
-    bound = np.inf if error_bound is None else np.asarray(error_bound)[index]
+    bound = np.inf if error_bound is None else fetched(error_bound)[index]
     reached = f" The error is at most {bound:.2g}." if np.isfinite(bound) else ""
     if code == Status.NO_FINITE_SOLUTION:
         remedy = ', prior="uniform"' if method.prior == "counting" else ""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..numerics.pieces import each, largest
-from ..numerics.primitives import flip, tangent_of
+from ..numerics.primitives import flip, tangent_of, write_row
 from ..numerics.softmax import finite_part
 from .backup import Backup, Choice
 from .problem import Problem
@@ -23,8 +23,8 @@ def solve(problem: Problem) -> Solution:
     def record(tables: tuple, step: Array | int, offset: Array, relative: Array) -> tuple:
         # Rows go straight into the order that users see: transposing afterwards costs as much as
         # the whole pass.
-        rows = offset.T, flip(relative)
-        return tuple(map(lambda t, x: lax.dynamic_update_index_in_dim(t, x, step, 1), tables, rows))
+        at = jnp.int32(step)
+        return write_row(tables[0], offset.T, at), write_row(tables[1], flip(relative), at)
 
     def advance(done: Array, state: tuple) -> tuple:
         step = horizon - 1 - done

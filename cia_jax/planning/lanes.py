@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..numerics.devices import on_each_device
 from .problem import Problem
 
 # With fewer outcomes than this in a step, over all members, compilation is the larger cost.
@@ -22,13 +23,25 @@ def batch_shape(problem: Problem, *tables: Any) -> tuple[int, ...]:
     return np.broadcast_shapes(*(x.shape[: problem.batch_rank] for x in leaves))
 
 
-def over_lanes(kernel: Callable, problem: Problem, *tables: Any) -> Any:
+def over_lanes(kernel: Callable, problem: Problem, *tables: Any, shared: Any = None) -> Any:
     """`kernel(problem, *tables)`, with the batch axes of every array flattened into one.
 
     The kernel sees a leading axis of L lanes, or of 1 on an array that they share. The temperature
     always has L. Axes along which dense probabilities vary are mapped outside the lanes, so that
-    each model is one matrix product over all of its lanes.
+    each model is one matrix product over all of its lanes. `shared`, if given, has no batch axes
+    and is passed last.
     """
+
+    def local(unbatched: tuple, batched: tuple) -> Any:
+        (storage, shared), (arrays, tables) = unbatched, batched
+        run = kernel if shared is None else lambda *operands: kernel(*operands, shared)
+        return _folded(run, dataclasses.replace(problem, storage=storage, arrays=arrays), tables)
+
+    shape = batch_shape(problem, *tables)
+    return on_each_device(local, (problem.storage, shared), (problem.arrays, tables), shape)
+
+
+def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:
     shape, rank = batch_shape(problem, *tables), problem.batch_rank
     is_dense = problem.storage.layout is None
     models = [i for i in range(rank) if is_dense and problem.arrays.probability.shape[i] > 1]

@@ -10,7 +10,7 @@ from ..model.checks import count
 from ..model.mdp import MDP
 from ..numerics.failure import nan_unless
 from ..numerics.records import is_traced
-from . import finite
+from . import finite, goals
 from .arguments import batch_shape, require_room, settings_of, working_numbers
 from .errors import raise_on_failure
 from .lanes import over_lanes
@@ -84,12 +84,16 @@ def solve(
 
 def plan_of(mdp: MDP, settings: Settings) -> Plan:
     """`solve` for settings that have been checked. It never raises."""
-    return Plan(mdp, settings, _solve(mdp, settings), len(batch_shape(mdp, settings)))
+    batch = batch_shape(mdp, settings)
+    return Plan(
+        mdp, settings, _solve(mdp, settings, goals.ordering(mdp, settings, batch)), len(batch)
+    )
 
 
 @jax.jit
-def _solve(mdp: MDP, settings: Settings) -> Solution:
-    return solve_problem(Problem.of(mdp, settings))
+def _solve(mdp: MDP, settings: Settings, order: Array | None) -> Solution:
+    problem = Problem.of(mdp, settings)
+    return solve_problem(problem) if order is None else goals.solve(problem, order, solve_problem)
 
 
 def start_value(mdp: MDP, *, horizon: int, throw: bool = True, **plan_options: Any) -> Array:

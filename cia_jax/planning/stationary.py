@@ -102,8 +102,12 @@ def _round(backup: Backup, method: Method, lanes: _Lanes, sweeps: Array) -> _Lan
         dead = relative == -jnp.inf
         stale = (lanes.iterations == 0) | (dead != survey.dead).any(0)
         stale = anywhere(stale & (lanes.status == _RUNNING))
-        survey = lax.cond(stale, lambda: endless.survey(backup, dead), lambda: survey)
-        relative = jnp.where(survey.dead, -jnp.inf, relative)
+        survey, guess = lax.cond(
+            stale, lambda: endless.survey(backup, dead), lambda: (survey, relative)
+        )
+        relative = jnp.where(
+            survey.dead, -jnp.inf, jnp.where(lanes.iterations == 0, guess, relative)
+        )
     offset, relative = _two_sum(lanes.offset, relative)
     centred = backup.centred(offset)
     now = residual(backup, centred, offset, relative)

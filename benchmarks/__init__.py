@@ -1,0 +1,1 @@
+"""Run `python -m benchmarks` from the repository's root. docs/performance.md gives the method."""

@@ -1,0 +1,56 @@
+"""What a CPU run cannot show, read from the programs that a GPU and a TPU would be given."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.extend.core import jaxprs_in_params
+
+import cia_jax as cia
+from tests.planning.test_goals import LAST, model
+from tests.planning.test_layouts import lopsided
+
+WARM = {"temperature": np.geomspace(0.1, 1, 64)}
+PATHS = {
+    "dense exact": lambda: (
+        cia.examples.random_mdp(batch=(2, 1)),
+        {"horizon": 5, "backup": "exact", **WARM},
+    ),
+    "sparse soft": lambda: (cia.examples.random_grid(12, 12), {"horizon": 5, **WARM}),
+    "ragged exact": lambda: (lopsided()[0], {"horizon": 5, "backup": "exact"}),
+    "dense discounted": lambda: (cia.examples.random_mdp(130, 2), {"discount": 0.9}),
+    "goals": lambda: (model(1), {"discount": 1, "terminal_value": LAST}),
+}
+
+
+def equations(jaxpr, in_loop=False):
+    for equation in jaxpr.eqns:
+        yield equation, in_loop
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner, in_loop or equation.primitive.name in ("scan", "while"))
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_main_paths_suit_an_accelerator(path):
+    mdp, options = PATHS[path]()
+
+    def loss(reward):
+        plan = cia.solve(mdp.replace(reward=reward), **options)
+        return plan.value.sum(), cia.occupancy(plan)
+
+    program = jax.jit(jax.grad(loss, has_aux=True))
+    for equation, in_loop in equations(program.trace(mdp.reward).jaxpr.jaxpr):
+        name = equation.primitive.name
+        assert "callback" not in name
+        assert not (in_loop and name.startswith("scatter")), equation.source_info.traceback
+        if name == "dot_general":
+            assert equation.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
+
+    text = jax.export.export(
+        jax.jit(lambda r: jax.tree.leaves(program(r))), platforms=["cuda", "tpu"]
+    )(mdp.reward).mlir_module()
+    assert not re.search(r"callback|stablehlo\.(send|recv|infeed|outfeed)", text)
+    assert all("HIGHEST" in line for line in text.splitlines() if "stablehlo.dot_general" in line)
+    # Only the pivoting of a matrix inverse, on a TPU, needs one.
+    assert "stablehlo.scatter" not in text or path == "goals"
