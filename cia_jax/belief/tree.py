@@ -98,7 +98,7 @@ def _require_room(mdp: MDP, n_observations: int, depth: int, members: int, items
     numbers_each = (2 + mdp.n_actions) * mdp.n_states + 2 * fan
     size = f"{leaves:,.0f}" if digits < 12 else f"about 10^{digits:.0f}"
     require_memory(
-        2 * members * leaves * numbers_each * itemsize,
+        3 * members * leaves * numbers_each * itemsize,
         f"a tree of depth {depth:,}, ending in {size} beliefs over {mdp.n_states:,} states"
         + f" for each of {members:,} members," * (members > 1),
     )
