@@ -5,9 +5,15 @@ import jax
 import numpy as np
 import pytest
 
-# Compilation is nearly all of the tests' time, and this halves it. The benchmarks check the
-# optimised code against independent results.
-jax.config.update("jax_disable_most_optimizations", True)
+
+# Compilation is nearly all of the tests' time, and these options cut it to a third. The slow tests
+# run without them, and the benchmarks check optimised code against independent results.
+def pytest_configure(config):
+    if config.option.markexpr != "slow":
+        jax.config.update("jax_disable_most_optimizations", True)
+        if jax.__version_info__ < (0, 11) and "fusion_emitters" not in os.getenv("XLA_FLAGS", ""):
+            flag = " --xla_cpu_use_fusion_emitters=false"
+            os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + flag
 
 
 @pytest.fixture(scope="session")

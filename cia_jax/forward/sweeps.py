@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from ..model.checks import as_array
 from ..model.mdp import MDP
 from ..numerics.devices import everywhere, fetched, spread_of
-from ..numerics.records import is_traced, record
+from ..numerics.records import is_staging, is_traced, record
 from ..planning.arguments import batch_shape, require_room, settings_of, working_numbers
 from ..planning.errors import raise_on_failure
 from ..planning.problem import Settings
@@ -79,7 +79,7 @@ def sweep(
 
     # The last group is filled up with repeats, so that all groups share one compilation.
     order = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
-    if is_traced((mdp, settings, jax.device_put(0))):
+    if is_traced((mdp, settings)) or is_staging():
         groups = everywhere(temperature)[order]
         figures = lax.map(jax.checkpoint(lambda t: _figures(mdp, settings, t)), groups)
         rows = [x.reshape(-1, *others)[:count] for x in figures]

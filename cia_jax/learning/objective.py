@@ -17,13 +17,11 @@ from jax.tree_util import Partial
 from ..model.memory import require_memory
 from ..numerics.devices import everywhere, fetched
 from ..numerics.programs import Program
+from ..planning import goals
 from ..planning.plan import Plan
 from .counts import Counts, counts_for
 from .likelihood import at_situations, log_policy_in, weighted_total
 from .parameters import Parameters
-
-# Derivatives are taken along this many directions at a time.
-_DIRECTIONS = 12
 
 
 class Point(NamedTuple):
@@ -46,7 +44,7 @@ class Point(NamedTuple):
     """`[R, n]`: the derivatives of value over temperature. Scores are differences of these."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Objective:
     """A model of behaviour and the counts that it must explain."""
 
@@ -59,6 +57,10 @@ class Objective:
     n_blocks: int
     penalised: bool
     eps: float
+    retrace: Callable[[], Program] | None
+    """Gives the program with the general solver, while `program` is without it."""
+    declined: bool = False
+    """Whether some point seemed to have no solution only for want of that solver."""
 
     @classmethod
     def of(
@@ -76,7 +78,9 @@ class Objective:
             return model(params), None if penalty is None else jnp.asarray(penalty(params))
 
         size = len(parameters.names)
-        program, (plan, cost) = Program.trace(both, jax.ShapeDtypeStruct((size,), parameters.dtype))
+        like = jax.ShapeDtypeStruct((size,), parameters.dtype)
+        with goals.alone(True):
+            program, (plan, cost) = Program.trace(both, like)
         counts = counts_for(plan, demos)
         if plan.batch_shape and "task" not in counts.where:
             raise ValueError(
@@ -88,7 +92,23 @@ class Objective:
         block = np.zeros(len(counts.times), int) if groups is None else groups[counts.where["task"]]
         eps = max(float(np.finfo(t).eps) for t in (parameters.dtype, plan.temperature.dtype))
         n_blocks = 1 if groups is None else size
-        return cls(program, parameters, counts, block, n_blocks, cost is not None, eps)
+        return cls(
+            program,
+            parameters,
+            counts,
+            block,
+            n_blocks,
+            cost is not None,
+            eps,
+            lambda: Program.trace(both, like)[0],
+        )
+
+    def widened(self) -> bool:
+        """Brings in the general solver if it has been missed, and says whether it did."""
+        if not self.declined or self.retrace is None:
+            return False
+        self.program, self.retrace = self.retrace(), None
+        return True
 
     def by_block(self, x: np.ndarray) -> np.ndarray:
         """Sums one number for each situation."""
@@ -123,18 +143,10 @@ class Objective:
         n, vector = x.shape[1], self.parameters.rounded(x)
         n_bytes = 8 * n * (4 * n + 3 * self.counts.times.size)
         require_memory(n_bytes, f"the curvature in {n:,} parameters")
-        chunks = -(-n // _DIRECTIONS)
-        width = -(-n // chunks)
-        seeds = np.eye(chunks * width, n, dtype=vector.dtype).reshape(chunks, width, n)
-        parts = [
-            jax.tree.map(fetched, _curvature(self.traceable(), vector, np.tile(s, len(x))))
-            for s in seeds
-        ]
-        hessian, scores, swing = (
-            np.concatenate([tangents[i] for _, tangents in parts], -1, dtype=float)[..., :n]
-            for i in range(3)
-        )
-        point, hessian = self._point(x, *parts[0][0]), hessian.reshape(-1, n, n)
+        seeds = np.tile(np.eye(n, dtype=vector.dtype), len(x))
+        results, tangents = jax.tree.map(fetched, _curvature(self.traceable(), vector, seeds))
+        hessian, scores, swing = (tangent.astype(float) for tangent in tangents)
+        point, hessian = self._point(x, *results), hessian.reshape(-1, n, n)
         scores = np.where(np.isfinite(point.log_policy)[..., None], scores, 0)
         sound = np.isfinite(hessian).all((1, 2)) & (
             self.by_block(~np.isfinite(scores).all((1, 2))) == 0
@@ -146,7 +158,10 @@ class Objective:
             swing=swing,
         )
 
-    def _point(self, x: np.ndarray, gradient: Any, log_policy: Any, _: Any, cost: Any) -> Point:
+    def _point(
+        self, x: np.ndarray, gradient: Any, log_policy: Any, _: Any, cost: Any, declined: Any
+    ) -> Point:
+        self.declined |= bool(declined)
         # Summed here, in float64, so that float32 can still compare two nearby points.
         times, log_policy, cost = self.counts.times, log_policy.astype(float), float(cost or 0)
         terms = times * np.where(times > 0, log_policy, 0)
@@ -175,7 +190,8 @@ def _loss(program: Program, where: dict, times: Array, vector: Array) -> tuple[A
     message = at_situations(plan.solution.relative[..., None], where)[:, 0]
     message /= temperature[where["task"]] if "task" in where else temperature
     total = -weighted_total(log_policy, times)
-    return total if cost is None else total + cost, (log_policy, message, cost)
+    declined = (plan.status == goals.DECLINED).any()
+    return total if cost is None else total + cost, (log_policy, message, cost, declined)
 
 
 @jax.jit
@@ -186,8 +202,10 @@ def _slope(loss: Callable, vector: Array) -> tuple:
 
 @jax.jit
 def _curvature(loss: Callable, vector: Array, seeds: Array) -> tuple:
-    def along(seed: Array) -> tuple:
-        results, tangents = jax.jvp(lambda vector: _slope(loss, vector), [vector], [seed])
-        return results, tangents[:3]
+    def slope(vector: Array) -> tuple:
+        results = _slope(loss, vector)
+        return results[:3], results
 
-    return jax.vmap(along, out_axes=(None, -1))(seeds)
+    # One direction at a time: side by side they need more memory, and run no faster.
+    _, along, results = jax.linearize(slope, vector, has_aux=True)
+    return results, jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), jax.lax.map(along, seeds))

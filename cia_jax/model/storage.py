@@ -47,6 +47,13 @@ class Storage:
         """Cuts `[A, S, L]` into pieces."""
         return split(x, self.unrolled and len(x) <= UNROLLED_ACTIONS)
 
+    @property
+    def by_term(self) -> bool:
+        """Whether `Outcomes` has a group for each action, and in it a piece for each outcome."""
+        pieces = jax.tree.leaves(self.next_state())
+        sparse = self.layout is not None and self.layout.place is None
+        return sparse and all(piece.shape[:2] == (1, 1) for piece in pieces)
+
     def per_action(self, x: Array) -> Actions:
         """Regroups `[L, S, A]` or `[L, S, 1]`."""
         return self.split_actions(jnp.broadcast_to(x.T, (self.n_actions, self.n_states, len(x))))
@@ -101,6 +108,15 @@ class Storage:
         if self.layout is None:
             return [total([w * x[:, None, None]]) for (w,) in weights]
         return linear_map(_average, _average_transposed, (self, weights), [x])
+
+    def follow(self, action: Array, weights: Outcomes) -> Callable[[Array], Array]:
+        """`average` under one action `[S]` a state, which gathers A times less. For one block."""
+        assert self.layout is not None
+        (block,), (weight,) = self.layout.next_state, self.join(weights)
+        state = jnp.arange(self.n_states)
+        rows = split(block[:, action, state], len(block) <= 16)
+        shares = split(weight[:, action, state], len(block) <= 16)
+        return lambda x: total(each(lambda w, row: w * take(x, row), shares, rows))
 
     def matrix(self, weights: Outcomes, policy: Actions) -> Array:
         """The state-to-state matrix `[S, S, L]` under a policy. Only for small models."""

@@ -85,8 +85,7 @@ class Transitions:
         """`E x(s')` over the outcomes that go on. It is linear, and `x` must be finite."""
         if self.dense is None:
             return self.storage.average(self.onward, x)
-        product = jnp.matmul(self.dense, x, precision=lax.Precision.HIGHEST)
-        return self.storage.split_actions(product)
+        return self.storage.split_actions(self._product(x))
 
     def push(self, mass: Actions) -> Array:
         """The transpose of `pull`: where the mass on each action goes on to."""
@@ -102,10 +101,21 @@ class Transitions:
             return self.pull(x)
         dead = x == -jnp.inf
 
-        def mark(means: Actions) -> Actions:
-            return each(lambda ruin, m: jnp.where(ruin, -jnp.inf, m), self.reaches(dead), means)
+        def mark(means: Array) -> Array:
+            return jnp.where(jnp.concatenate(self.reaches(dead)), -jnp.inf, means)
 
-        return lax.cond(anywhere(dead), mark, lambda means: means, self.pull(finite_part(x)))
+        means = (
+            jnp.concatenate(self.pull(finite_part(x)))
+            if self.dense is None
+            else self._product(finite_part(x))
+        )
+        return self.storage.split_actions(
+            lax.cond(anywhere(dead), mark, lambda means: means, means)
+        )
+
+    def _product(self, x: Array) -> Array:
+        assert self.dense is not None
+        return jnp.matmul(self.dense, x, precision=lax.Precision.HIGHEST)
 
     def expect_exponential(self, x: Array, temperature: Array) -> tuple[Array, Actions, Array]:
         """Writes `E exp(x(s')/β)` as `mass · exp(peak/β)` with one matrix product.

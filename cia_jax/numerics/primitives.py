@@ -119,24 +119,26 @@ _flip_p = Primitive("flip")
 
 
 def flip(x: Array) -> Array:
-    """The transpose of a matrix, as a copy of its own.
+    """The transpose of the last two axes, as a copy of its own.
 
     On a CPU, XLA would fuse it into its neighbours as a strided loop that runs ten times slower.
     """
-    return _flip_p.bind(x) if min(x.shape) >= 4 and x.size >= 2**14 else x.T
+    return _flip_p.bind(x) if min(x.shape[-2:]) >= 8 else x.mT
 
 
 def _flip_by_copy(x: Array) -> Array:
-    rows = Layout(major_to_minor=(0, 1))
-    return with_layout_constraint(with_layout_constraint(x, rows).T, rows)
+    if x.size < 2**14:
+        return x.mT
+    rows = Layout(major_to_minor=tuple(range(x.ndim)))
+    return with_layout_constraint(with_layout_constraint(x, rows).mT, rows)
 
 
-_flip_p.def_impl(jnp.transpose)
-_flip_p.def_abstract_eval(lambda x: jax.make_jaxpr(jnp.transpose)(x).out_avals[0])
-mlir.register_lowering(_flip_p, mlir.lower_fun(jnp.transpose, multiple_results=False))
+_flip_p.def_impl(jnp.matrix_transpose)
+_flip_p.def_abstract_eval(lambda x: jax.make_jaxpr(jnp.matrix_transpose)(x).out_avals[0])
+mlir.register_lowering(_flip_p, mlir.lower_fun(jnp.matrix_transpose, multiple_results=False))
 mlir.register_lowering(_flip_p, mlir.lower_fun(_flip_by_copy, multiple_results=False), "cpu")
 ad.deflinear2(_flip_p, lambda cotangent, _: [flip(cotangent)])
-batching.primitive_batchers[_flip_p] = lambda xs, axes: (jnp.moveaxis(xs[0], axes[0], 0).mT, 0)
+batching.primitive_batchers[_flip_p] = lambda xs, axes: (flip(jnp.moveaxis(xs[0], axes[0], 0)), 0)
 
 
 @custom_vmap

@@ -49,10 +49,12 @@ class Program:
 
     @classmethod
     def trace(cls, function: Callable, x: Any) -> tuple[Self, Any]:
-        """The program for one array like `x`, and the shapes of its result."""
+        """The program for arguments like `x`, and the shapes of its result."""
         closed, result = jax.make_jaxpr(lambda x: function(x), return_shape=True)(x)
         code = _Code(closed.jaxpr, jax.tree.structure(result))
         return cls(jax.device_put(list(closed.consts)), code), result
 
     def __call__(self, x: Any) -> Any:
-        return self.code.result.unflatten(jax.core.eval_jaxpr(self.code.jaxpr, self.constants, x))
+        return self.code.result.unflatten(
+            jax.core.eval_jaxpr(self.code.jaxpr, self.constants, *jax.tree.leaves(x))
+        )

@@ -22,3 +22,8 @@ def record(cls: type[T]) -> type[T]:
 def is_traced(tree: Any) -> bool:
     """Whether any leaf is being traced by a JAX transformation."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_staging() -> bool:
+    """Whether this is inside a `jit` or a loop, where even constants give traced results."""
+    return is_traced(jax.device_put(0))

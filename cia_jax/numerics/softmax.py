@@ -9,7 +9,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .pieces import Pieces, largest, total
+from .pieces import Pieces, each, largest, total
 
 
 def finite_part(x: Array) -> Array:
@@ -35,62 +35,67 @@ def log_ratio(x: Array, peak: Array, temperature: Array, tie: Array | float = 0.
     return jnp.where(possible & (warm | (gap >= -tie)), gap * coldness, -jnp.inf)
 
 
-def peak_and_mass(
-    xs: Pieces, weights: Pieces | None, temperature: Array, precise: bool = False
-) -> tuple[Array, Array | float, Array]:
-    """Writes `Σ w exp(x/β)` as `(top + rest) exp(peak/β)`, with the peak's own weight in `top`.
+def _ratio(x: Array, peak: Array, temperature: Array, tie: Array | None = None) -> Array:
+    """`exp(log_ratio(...))`, with clamps in place of masks so that XLA keeps it in one kernel."""
+    limits = jnp.finfo(x.dtype)
+    huge, warm = float(limits.max) ** 0.49, temperature > 0
+    gap = jnp.maximum(x - jnp.maximum(peak, limits.min), -huge)
+    coldness = jnp.where(warm, 1 / jnp.maximum(temperature, 1 / huge), huge**2)
+    if tie is not None:
+        coldness = jnp.where(gap >= -tie, coldness * warm, coldness)
+    return jnp.exp(gap * coldness)
 
-    Weights are positive, and None stands for 1. Merging the terms one by one never exponentiates
-    the peak, which saves a quarter of the work with four actions.
-    """
-    if len(xs[0]) > 1:
-        peak = largest(xs)
-        terms = jnp.exp(log_ratio(xs[0], peak, temperature))
-        terms, rest = terms if weights is None else weights[0] * terms, jnp.zeros_like(peak)
-        if precise:
-            rest = jnp.where(xs[0] < peak, terms, 0).sum(0)
-            terms = jnp.where(xs[0] < peak, 0, terms)
-        return peak, jnp.where(peak == -jnp.inf, 1, terms.sum(0)), rest
-    peak, rest = xs[0][0], jnp.zeros_like(xs[0][0])
-    top: Array | float = 1.0 if weights is None else weights[0][0]
-    for i in range(1, len(xs)):
-        x, weight = xs[i][0], 1.0 if weights is None else weights[i][0]
-        higher = x > peak
-        lower, peak = jnp.where(higher, peak, x), jnp.where(higher, x, peak)
-        ratio = jnp.exp(log_ratio(lower, peak, temperature))
-        rest = jnp.where(higher, (top + rest) * ratio, rest + weight * ratio)
-        if weights is not None:
-            top = jnp.where(higher, weight, top)
-    return peak, top, rest
+
+def peak_and_mass(xs: Pieces, weights: Pieces | None, temperature: Array) -> tuple[Array, Array]:
+    """Writes `Σ w exp(x/β)` as `mass · exp(peak/β)`. Weights are positive, and None stands for 1."""
+    peak = largest(xs)
+    terms = [_ratio(x, peak, temperature) for x in xs]
+    mass = total(terms if weights is None else each(jnp.multiply, weights, terms))
+    return peak, jnp.where(peak == -jnp.inf, 1, mass)
 
 
 def soft_maximum(
-    xs: Pieces,
-    weights: Pieces | None,
-    temperature: Array,
-    count: Array | None = None,
-    *,
-    precise: bool = False,
+    xs: Pieces, weights: Pieces | None, temperature: Array, count: Array | None = None
 ) -> Array:
-    """`β log (Σ w exp(x/β) / count)`. `precise` keeps terms below the rounding of 1, slowly."""
-    precise = precise and count is None and weights is None
-    peak, top, rest = peak_and_mass(xs, weights, temperature, precise)
-    if precise:
-        return peak + temperature * jnp.log1p((top - 1) + rest)
-    return peak + temperature * jnp.log(top + rest if count is None else (top + rest) / count)
+    """`β log (Σ w exp(x/β) / count)`."""
+    peak, mass = peak_and_mass(xs, weights, temperature)
+    return peak + temperature * jnp.log(mass if count is None else mass / count)
+
+
+def quick_soft_maximum(xs: Pieces, temperature: Array, count: Array | None, precise: bool) -> Array:
+    """`soft_maximum` without weights, for values alone: its second derivative is wrong at ties.
+
+    The peak's own term is known to be 1, which saves an exponential, and with `precise` keeps the
+    terms that are below the rounding of 1.
+    """
+    if len(xs[0]) > 1:
+        peak = largest(xs)
+        rest = total([_ratio(xs[0], peak, temperature) * (xs[0] < peak)])
+        rest += (xs[0] == peak).sum(0, dtype=peak.dtype) - 1
+    else:
+        peak, lower = xs[0], []
+        for x in xs[1:]:
+            peak, lower = jnp.maximum(peak, x), [*lower, jnp.minimum(peak, x)]
+        rest = sum((_ratio(x, peak, temperature) for x in lower), jnp.zeros_like(peak))
+    if precise and count is None:
+        result = peak + temperature * jnp.log1p(rest)
+    else:
+        result = peak + temperature * jnp.log(1 + rest if count is None else (1 + rest) / count)
+    return result if len(xs[0]) > 1 else result[0]
 
 
 def boltzmann(
     xs: Pieces, weights: Pieces | None, temperature: Array, tie: Array | float = 0.0
 ) -> tuple[Pieces, Pieces]:
     """Probabilities in proportion to `w exp(x/β)`, and their logs. All −inf gives all zeros."""
-    peak = lax.stop_gradient(largest(xs))
+    peak, tie = lax.stop_gradient(largest(xs)), jnp.asarray(tie)
     logs = [log_ratio(x, peak, temperature, tie) for x in xs]
-    terms = [jnp.exp(log) for log in logs]
+    terms = [_ratio(x, peak, temperature, tie) for x in xs]
     if weights is not None:
-        logs = [log + jnp.log(weight) for log, weight in zip(logs, weights, strict=True)]
-        terms = [term * weight for term, weight in zip(terms, weights, strict=True)]
-    mass = jnp.where(peak == -jnp.inf, 1, total(terms))
+        logs = each(lambda log, weight: log + jnp.log(weight), logs, weights)
+        terms = each(jnp.multiply, terms, weights)
+    mass = total(terms)
+    mass = jnp.where(mass == 0, 1, mass)
     return [term / mass for term in terms], [log - jnp.log(mass) for log in logs]
 
 

@@ -22,6 +22,7 @@ from ..numerics.softmax import (
     certainty_equivalent,
     finite_part,
     peak_and_mass,
+    quick_soft_maximum,
     scale,
     soft_maximum,
 )
@@ -221,8 +222,7 @@ class Backup:
             )
             for xs, ps in groups
         ]
-        peaks = [peak for peak, _, _ in parts]
-        masses = [jnp.broadcast_to(top + rest, peak.shape) for peak, top, rest in parts]
+        peaks, masses = map(list, zip(*parts, strict=True))
         return storage.by_action(peaks, -jnp.inf), storage.by_action(masses, 1)
 
     def _ahead(self, value: Array) -> tuple[Actions, Actions | None]:
@@ -245,13 +245,43 @@ class Backup:
         """Q, from the next step's V."""
         return each(jnp.add, self.reward, self._with_mass(*self._ahead(value)))
 
-    def value(self, value: Array, *, precise: bool = False) -> Array:
+    def value(self, value: Array) -> Array:
         """V, from the next step's V."""
         ahead, weight = self._ahead(value)
         if self.weight is not None:
             weight = self.weight if weight is None else each(jnp.multiply, weight, self.weight)
-        q = each(jnp.add, self.reward, ahead)
-        acting = soft_maximum(q, weight, self.temperature, self.count, precise=precise)
+        acting = soft_maximum(
+            each(jnp.add, self.reward, ahead), weight, self.temperature, self.count
+        )
+        return jnp.where(self.terminal, self.terminal_value, acting)
+
+    def sweep(self, value: Array, *, precise: bool = False) -> Array:
+        """`value` for the solvers, which are never differentiated.
+
+        Weights join the exponents. So do the exact backup's probabilities, where they are unrolled,
+        which makes its two soft maxima one.
+        """
+        dynamics = self.transitions
+        if self.exact and not dynamics.storage.by_term:
+            return self.value(value)
+
+        # Tied to `value`, or XLA would lift `β log weight` out of the loop as one array a term.
+        temperature = jnp.where(jnp.isnan(value[0]), 0, self.temperature)
+
+        def weighted(x: Array, weight: Array) -> Array:
+            return x + jnp.where(weight > 0, temperature * jnp.log(weight), -jnp.inf)
+
+        earned = self.reward if self.weight is None else each(weighted, self.reward, self.weight)
+        if self.exact:
+            actions = zip(earned, self.outcome_values(value), dynamics.probability, strict=True)
+            terms = [
+                x[0] + weighted(r, p[0])
+                for r, xs, ps in actions
+                for x, p in zip(xs, ps, strict=True)
+            ]
+        else:
+            terms = each(jnp.add, earned, self._ahead(value)[0])
+        acting = quick_soft_maximum(terms, self.temperature, self.count, precise)
         return jnp.where(self.terminal, self.terminal_value, acting)
 
     def choose(self, q: Actions, tie: Array) -> Choice:

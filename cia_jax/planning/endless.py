@@ -22,7 +22,7 @@ def ruined(backup: Backup, dead: Array) -> Array:
     """`dead`, and every state whose value it forces to −inf."""
 
     def spread(dead: Array) -> Array:
-        return dead | (backup.value(jnp.where(dead, -jnp.inf, backup.zeros)) == -jnp.inf)
+        return dead | (backup.sweep(jnp.where(dead, -jnp.inf, backup.zeros)) == -jnp.inf)
 
     return settle(spread, dead)
 
@@ -51,7 +51,7 @@ def _change_within(backup: Backup, value: Array, wall: float) -> Callable[[Array
     """The backup's change to `value`, as a function of the set outside which all is `wall`."""
     sealed, alive = backup.sealed(wall), value > -jnp.inf
     return lambda inside: (
-        sealed.value(jnp.where(inside | ~alive, value, wall), precise=True) - finite_part(value)
+        sealed.sweep(jnp.where(inside | ~alive, value, wall), precise=True) - finite_part(value)
     )
 
 

@@ -5,14 +5,14 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
+from ..numerics.devices import everywhere
+from ..numerics.failure import nan_unless
 from .backup import Backup
 from .lanes import over_lanes
 from .plan import Plan
 from .problem import Problem
 from .solution import Solution, Status
 from .stationary import Policy
-from ..numerics.devices import everywhere
-from ..numerics.failure import nan_unless
 
 
 def worth_excerpting(plan: Plan, n_rows: int) -> bool:

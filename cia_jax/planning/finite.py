@@ -8,12 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..model.storage import Actions
 from ..numerics.pieces import each, largest
-from ..numerics.primitives import flip, tangent_of, write_row
+from ..numerics.primitives import anywhere, flip, tangent_of, write_row
 from ..numerics.softmax import finite_part
 from .backup import Backup, Choice
 from .problem import Problem
 from .solution import Solution, Status
+
+# Finding the common part of the values costs a quarter of a step.
+_CENTRE_EVERY = 4
 
 
 def solve(problem: Problem) -> Solution:
@@ -28,7 +32,8 @@ def solve(problem: Problem) -> Solution:
 
     def advance(done: Array, state: tuple) -> tuple:
         step = horizon - 1 - done
-        message = _retreat(backup, step, step_reward, *state[0])
+        stage = backup.plus(None if step_reward is None else step_reward[:, step])
+        message = _retreat(Backup.sweep, stage.at_step(step), done, *state[0])
         return message, record(state[1], step, *message)
 
     last = _last(backup, horizon)
@@ -47,7 +52,9 @@ def first_value(problem: Problem) -> tuple[Array, Array]:
     @jax.checkpoint
     def advance(message: tuple, inputs: tuple) -> tuple:
         step, extra = inputs
-        return _retreat(backup.plus(extra), step, None, *message), None
+        return _retreat(
+            Backup.value, backup.plus(extra).at_step(step), horizon - 1 - step, *message
+        ), None
 
     def run(message: tuple, inputs: tuple) -> tuple:
         return lax.scan(advance, message, inputs, reverse=True)
@@ -74,12 +81,15 @@ def _last(backup: Backup, horizon: int) -> tuple[Array, Array]:
 
 
 def _retreat(
-    backup: Backup, step: Array, step_reward: Array | None, offset: Array, relative: Array
+    back_up: Callable, stage: Backup, done: Array, offset: Array, relative: Array
 ) -> tuple[Array, Array]:
     """One step back: the new offset, and the values relative to it."""
-    stage = backup.plus(None if step_reward is None else step_reward[:, step]).at_step(step)
-    here = lax.stop_gradient(stage.discounted(offset + _common_part(relative, backup.terminal)))
-    return here, stage.centred(offset, here).value(relative)
+    operands = lax.stop_gradient(relative), stage.terminal
+    common = lax.cond(
+        done % _CENTRE_EVERY == 0, _common_part, lambda x, _: jnp.zeros_like(x[0]), *operands
+    )
+    here = lax.stop_gradient(stage.discounted(offset + common))
+    return here, back_up(stage.centred(offset, here), relative)
 
 
 def _common_part(relative: Array, terminal: Array) -> Array:
@@ -122,11 +132,25 @@ def _centred(backup: Backup, step: Array, step_reward: Array | None, offsets: Ar
 
 def _choose(centred: Backup, ahead: Array, steps_left: Array) -> Choice:
     q = centred.action_values(ahead)
-    best = largest(q)
-    # Rounding is in proportion to the terms of the best action, and wanders over the steps.
-    size = largest(each(lambda q, r: jnp.where(q == best, abs(q) + abs(r), 0), q, centred.reward))
-    wander = jnp.minimum(jnp.sqrt(steps_left.astype(best.dtype)), 16)
-    return centred.choose(q, 2 * jnp.finfo(best.dtype).eps * wander * size)
+
+    def tie(q: Actions) -> Array:
+        # Rounding is in proportion to the terms of the best action, and wanders over the steps.
+        best = largest(q)
+        sizes = each(
+            lambda q, r: jnp.where(q == best, abs(q) + abs(r), 0),
+            q,
+            lax.stop_gradient(centred.reward),
+        )
+        wander = jnp.minimum(jnp.sqrt(steps_left.astype(best.dtype)), 16)
+        return (
+            2 * jnp.finfo(best.dtype).eps * wander * jnp.where(best == -jnp.inf, 0, largest(sizes))
+        )
+
+    if not centred.transitions.storage.unrolled:
+        return centred.choose(q, tie(q))
+    # The branch also makes XLA compute Q once, and not again inside each kernel that reads it.
+    cold, zeros = anywhere(centred.temperature == 0), centred.zeros
+    return centred.choose(q, lax.cond(cold, tie, lambda _: zeros, lax.stop_gradient(q)))
 
 
 def walk(

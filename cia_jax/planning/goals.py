@@ -22,6 +22,7 @@ from ..model.storage import Actions
 from ..model.transitions import Transitions
 from ..numerics.banded import Banded
 from ..numerics.devices import everywhere
+from ..numerics.fixpoint import settle_within
 from ..numerics.pieces import each, total
 from ..numerics.primitives import anywhere, flip
 from ..numerics.softmax import finite_part
@@ -35,6 +36,11 @@ from .stationary import TOLERANCE
 LEAST_GOALS = 16
 LEAST_STATES = 256
 _MOST_STATES = 2**16
+
+# The general solver takes several times as long to compile. A caller on the host can leave it out
+# by tracing under `alone(True)`, and look for this status instead.
+alone = jax.make_user_context(False)
+DECLINED = -1
 
 
 def ordering(mdp: MDP, settings: Settings, batch: tuple[int, ...]) -> np.ndarray | None:
@@ -114,7 +120,9 @@ class _Equation(NamedTuple):
         return self._step(self.outcomes, jnp.where(self.going, z, 0))
 
 
-def solve(problem: Problem, order: Array, otherwise: Callable[[Problem], Solution]) -> Solution:
+def solve(
+    problem: Problem, order: Array, otherwise: Callable[[Problem], Solution] | None
+) -> Solution:
     """The solution by factorisation if that can be vouched for, and `otherwise(problem)` if not."""
 
     def factorise(problem: Problem) -> Banded:
@@ -153,6 +161,10 @@ def solve(problem: Problem, order: Array, otherwise: Callable[[Problem], Solutio
             jnp.zeros_like(ok),
         )
 
+    if otherwise is None:
+        return over_lanes(
+            values, problem, jnp.where(decided, status, DECLINED), error, shared=factors
+        )
     return lax.cond(
         anywhere(~decided),
         jax.checkpoint(otherwise),
@@ -168,11 +180,16 @@ def _verdict(problem: Problem, factors: Banded) -> tuple[Array, Array, Array]:
     # The sum over all paths is positive and finite exactly when every loop loses. Where it comes
     # out negative instead, those states are a set that keeps gaining.
     paths = factors.solve(jnp.ones_like(equation.b[:, :1]))
-    deficit = jnp.maximum(-paths, 0)
     loses = ((paths > 0) & (equation.product(paths) < paths * (1 - 64 * limits.eps))).all(0)
-    gains = (deficit > 0).any() & (
-        equation.product(deficit) >= deficit * (1 + 64 * limits.eps)
-    ).all(0)
+    # A singular block leaves no such sum, and a few powers of M stand in for it.
+    ones = jnp.ones_like(equation.product(paths))
+    powers = lax.fori_loop(0, 16, lambda _, u: (u := u + equation.product(u)) / u.max(0), ones)
+    growing, settled = settle_within(
+        lambda u: jnp.where(equation.product(u) >= u * (1 + 64 * limits.eps), u, 0),
+        jnp.where(jnp.isfinite(paths).all(), jnp.maximum(-paths, 0), powers),
+        64,
+    )
+    gains = settled & (growing > 0).any(0)
 
     z = factors.solve(equation.b)
     scale = jnp.where(z > 0, z, 1)

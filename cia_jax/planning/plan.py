@@ -146,7 +146,7 @@ def start_distribution(problem: Problem, solution: Solution) -> tuple[Array, Arr
     if problem.method.horizon is not None:
         offset, relative = offset[:, 0], relative[:, 0]
     prior, temperature = problem.arrays.initial.T, problem.arrays.temperature
-    possible = (prior > 0) & (relative.T > -jnp.inf)
+    possible = (prior > 0) & (-jnp.inf < relative.T)
     peak = jnp.where(possible, offset.T, -jnp.inf).max(0)
     peak = jax.lax.stop_gradient(jnp.where(possible.any(0), peak, 0))
     values = [jnp.where(possible, (offset.T - peak) + relative.T, -jnp.inf)]

@@ -33,7 +33,7 @@ class Residual(NamedTuple):
 def residual(backup: Backup, centred: Backup, offset: Array, relative: Array) -> Residual:
     """The residual at `offset + relative`, given `centred = backup.centred(offset)`."""
     alive, eps = relative > -jnp.inf, jnp.finfo(offset.dtype).eps
-    change = jnp.where(alive, centred.value(relative, precise=True) - relative, 0)
+    change = jnp.where(alive, centred.sweep(relative, precise=True) - relative, 0)
     policy = centred.choose(centred.action_values(relative), jnp.zeros((), offset.dtype)).policy
     terms = total(each(jnp.multiply, policy, _term_sizes(backup, offset))) + eps * jnp.abs(offset)
     if backup.exact or backup.weight is not None or backup.count is not None:

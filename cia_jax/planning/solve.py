@@ -8,8 +8,9 @@ from jax.typing import ArrayLike
 
 from ..model.checks import count
 from ..model.mdp import MDP
+from ..numerics.devices import fetched
 from ..numerics.failure import nan_unless
-from ..numerics.records import is_traced
+from ..numerics.records import is_staging, is_traced
 from . import finite, goals
 from .arguments import batch_shape, require_room, settings_of, working_numbers
 from .errors import raise_on_failure
@@ -85,15 +86,20 @@ def solve(
 def plan_of(mdp: MDP, settings: Settings) -> Plan:
     """`solve` for settings that have been checked. It never raises."""
     batch = batch_shape(mdp, settings)
-    return Plan(
-        mdp, settings, _solve(mdp, settings, goals.ordering(mdp, settings, batch)), len(batch)
-    )
+    order = goals.ordering(mdp, settings, batch)
+    on_host = order is not None and not (is_traced((mdp, settings)) or is_staging())
+    solution = _solve(mdp, settings, order, on_host or (order is not None and goals.alone.value))
+    if on_host and (fetched(solution.status) == goals.DECLINED).any():
+        solution = _solve(mdp, settings, None, False)
+    return Plan(mdp, settings, solution, len(batch))
 
 
-@jax.jit
-def _solve(mdp: MDP, settings: Settings, order: Array | None) -> Solution:
+@jax.jit(static_argnums=3)
+def _solve(mdp: MDP, settings: Settings, order: Array | None, alone: bool) -> Solution:
     problem = Problem.of(mdp, settings)
-    return solve_problem(problem) if order is None else goals.solve(problem, order, solve_problem)
+    if order is None:
+        return solve_problem(problem)
+    return goals.solve(problem, order, None if alone else solve_problem)
 
 
 def start_value(mdp: MDP, *, horizon: int, throw: bool = True, **plan_options: Any) -> Array:

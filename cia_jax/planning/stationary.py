@@ -1,7 +1,7 @@
 """The fixed point of the backup, for plans with no horizon, and its derivative.
 
 Each round takes a Newton step, which is soft policy iteration, and then some plain sweeps. Newton
-ends in a few rounds whatever the discount. The sweeps always converge, and their number doubles
+ends in a few rounds whatever the discount. The sweeps always converge, and their number grows
 whenever a round gains too little. Values are a high and a low float, with the backup centred on
 the high one, so that float32 resolves a reward of 0.001 under a value of 100,000.
 """
@@ -79,9 +79,11 @@ def solve(problem: Problem) -> Solution:
         new = _round(backup, method, lanes, sweeps)
         slow = anywhere((new.status == _RUNNING) & running & (new.least > lanes.least / 4))
         new = jax.tree.map(lambda new, old: jnp.where(running, new, old), new, lanes)
-        return new, jnp.minimum(jnp.where(slow, 2 * sweeps, sweeps), method.max_iterations // 4 + 1)
+        return new, jnp.minimum(
+            jnp.where(slow, sweeps + 1 + sweeps // 3, sweeps), method.max_iterations // 4 + 1
+        )
 
-    sweeps = jnp.int32(1 if len(zeros) <= linear.DIRECT_STATES else 8)
+    sweeps = jnp.int32(1 if len(zeros) <= linear.DIRECT_STATES else 4)
     end, _ = lax.while_loop(lambda s: anywhere(s[0].status == _RUNNING), advance, (start, sweeps))
     ok = end.status == Status.CONVERGED
     return Solution(
@@ -119,7 +121,9 @@ def _round(backup: Backup, method: Method, lanes: _Lanes, sweeps: Array) -> _Lan
         now = now._replace(chain=now.chain.stopped(idle), change=jnp.where(idle, 0, now.change))
 
     progress = _Progress.of(now, method, lanes)
-    step, trusted, error = _newton(now, progress, survey.lingers, lanes.status == _RUNNING, sweeps)
+    step, trusted, error = _newton(
+        now, progress, survey.lingers, lanes.status == _RUNNING, sweeps, _greedy(backup, method)
+    )
     status = progress.status(error)
     doomed = survey.dead
     if method.undiscounted:
@@ -136,7 +140,7 @@ def _round(backup: Backup, method: Method, lanes: _Lanes, sweeps: Array) -> _Lan
     going = (status == _RUNNING) & (lanes.status == _RUNNING)
     sweeps = jnp.where(anywhere(going), sweeps, 0)
     moved = relative + jnp.where(trusted, step, 0)
-    moved = lax.fori_loop(0, sweeps, lambda _, x: centred.value(x, precise=True), moved)
+    moved = lax.fori_loop(0, sweeps, lambda _, x: centred.sweep(x, precise=True), moved)
     measured = error / progress.doubt
     steps = jnp.where(progress.finishing & jnp.isfinite(measured), measured, progress.steps)
     return _Lanes(
@@ -153,6 +157,13 @@ def _round(backup: Backup, method: Method, lanes: _Lanes, sweeps: Array) -> _Lan
         polished=jnp.where(progress.close, lanes.polished + 1, 0),
         survey=survey,
     )
+
+
+def _greedy(backup: Backup, method: Method) -> Array | None:
+    """Whether Newton may follow one best action a state, or None if that could not pay."""
+    storage = backup.transitions.storage
+    pays = storage.by_term and storage.n_actions > 1 and len(backup.temperature) == 1
+    return backup.temperature == 0 if pays and not method.undiscounted else None
 
 
 def _two_sum(offset: Array, relative: Array) -> tuple[Array, Array]:
@@ -204,7 +215,12 @@ class _Progress(NamedTuple):
 
 
 def _newton(
-    now: Residual, progress: _Progress, lingers: Array, running: Array, sweeps: Array
+    now: Residual,
+    progress: _Progress,
+    lingers: Array,
+    running: Array,
+    sweeps: Array,
+    greedy: Array | None,
 ) -> tuple[Array, Array, Array]:
     """The Newton step, whether it may be taken, and a bound on the error before it.
 
@@ -228,7 +244,15 @@ def _newton(
     )
     b = jnp.where(measuring, now.doubt + doubt / 100, jnp.where(stepping, b, 0))
     system = System.of(chain.stopped(jnp.minimum(damping, 0.5)))
-    z, size = system.approximate(b, tolerance, 16 + 4 * sweeps)
+    budget = 16 + 2 * sweeps
+    if greedy is None:
+        z, size = system.approximate(b, tolerance, budget)
+    else:
+        z, size = lax.cond(
+            anywhere(~greedy | measuring),
+            lambda: system.approximate(b, tolerance, budget),
+            lambda: system.approximate_greedy(b, tolerance, budget),
+        )
     x, left = system.whole(z), b - system.apply(z)
 
     missed = jnp.maximum((left - 8 * eps * size) / b, 0).max(0)

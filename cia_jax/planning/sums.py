@@ -75,6 +75,18 @@ class System(NamedTuple):
             z = terms.sum(1) - undo * active * (self.share * terms.sum(1)).sum(0)
         return z, linear.norm(jnp.abs(terms).sum(1), transposed)
 
+    def approximate_greedy(self, b: Array, tolerance: Array, budget: Array) -> tuple[Array, Array]:
+        """`approximate` for one lane, following only the likeliest action in each state."""
+        dynamics, flow = self.chain.transitions, jnp.concatenate(self.chain.flow)
+        step = dynamics.storage.follow(flow[..., 0].argmax(0), dynamics.onward)
+        onward = flow.sum(0)
+
+        def apply(z: Array) -> Array:
+            return z - onward * step(z) + self.drain * self.level(z)
+
+        z = linear.iterate(apply, b, tolerance=tolerance, budget=budget)
+        return z, linear.norm(z)
+
     def solve(self, b: Array, budget: int, transposed: bool = False) -> Array:
         """`z`, differentiable to any order. A lane whose residual fails its check is NaN."""
         frozen = lax.stop_gradient(self)

@@ -84,7 +84,7 @@ class Simulator:
         """One outcome of every action, each field `[A, ...]`, and the actions' weights."""
 
         def one(key: Array, action: Array) -> Outcome:
-            return _call(self.advance, (key, state, action, step))
+            return self.advance((key, state, action, step))
 
         actions = jnp.arange(self.n_actions, dtype=jnp.int32)
         outcomes = jax.vmap(one)(jax.random.split(key, self.n_actions), actions)
@@ -92,13 +92,7 @@ class Simulator:
 
     def prior(self, state: Any) -> Array:
         """`[A]`: the weight of each action."""
-        return _call(self.weights, state)
-
-
-def _call(program: Program, inputs: Any) -> Any:
-    """`program(inputs)` for a pytree, where a program's own call takes one array."""
-    results = jax.core.eval_jaxpr(program.code.jaxpr, program.constants, *jax.tree.leaves(inputs))
-    return program.code.result.unflatten(results)
+        return self.weights(state)
 
 
 def _shaped(name: str, x: Any, shape: tuple[int, ...], dtype: Any) -> Array:

@@ -1,6 +1,7 @@
 """Published estimates, from the scripts that the manual shows."""
 
 import numpy as np
+import pytest
 
 from docs.scripts import borlange, rust_bus
 
@@ -28,6 +29,7 @@ def test_bus_engines(data, dtype):
     )
 
 
+@pytest.mark.slow
 def test_borlange_routes(data, x64):
     check(
         borlange.estimate(*borlange.load(data / "borlange")),
