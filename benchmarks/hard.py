@@ -1,4 +1,4 @@
-"""Ordinary dynamic programming on the grid, against QuantEcon and mdpax where they are installed."""
+"""Ordinary dynamic programming on the grid, against QuantEcon and mdpax if installed."""
 
 from importlib.util import find_spec
 

@@ -69,7 +69,7 @@ def measure(workload, rounds=3):
                 "difference": error,
             }
         )
-    # In turn, so that a noisy spell falls on every side. Quick sides repeat for a third of a second.
+    # In turn, so that a noisy spell falls on every side. Quick sides repeat for a while.
     for _ in range(rounds):
         for side, row in zip(workload.sides, rows, strict=True):
             spent = 0.0

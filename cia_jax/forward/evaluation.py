@@ -10,11 +10,12 @@ from ..numerics.failure import nan_unless
 from ..numerics.pieces import each, largest, total
 from ..numerics.records import record
 from ..numerics.softmax import finite_part, scale, weigh
-from ..planning import finite, stationary
 from ..planning.backup import Backup, Choice
 from ..planning.plan import Plan, has_posterior, over_members
+from ..planning.policy import Policy
 from ..planning.problem import Problem
 from ..planning.solution import Solution, Status
+from ..planning.stages import Stage, walk
 from ..planning.sums import expected_sum
 
 
@@ -27,7 +28,7 @@ class Evaluation:
     entropy: Array
     """`E Σ γ^t (−log π)` in the real dynamics, in nats."""
     believed_return: Array
-    """The exact backup's mean return under its posterior given the start; else `expected_return`."""
+    """The posterior's mean return given the start. For the soft backup, `expected_return`."""
 
     @property
     def optimism(self) -> Array:
@@ -74,7 +75,7 @@ def _earned(backup: Backup, dynamics: Transitions, choice: Choice, ahead: Action
 def _finite(problem: Problem, solution: Solution, beliefs: list[bool]) -> list[Array]:
     """The entropy and then each return, from every state."""
 
-    def visit(later: list[Array], at: finite.Stage) -> tuple[list[Array], None]:
+    def visit(later: list[Array], at: Stage) -> tuple[list[Array], None]:
         real, choice = at.plain, at.choice
         onward = total(each(jnp.multiply, choice.policy, real.transitions.pull(later[0])))
         sums = [_surprise(choice) + real.discounted(onward)]
@@ -86,11 +87,11 @@ def _finite(problem: Problem, solution: Solution, beliefs: list[bool]) -> list[A
 
     backup = Backup.of(problem)
     last = [backup.zeros] + [backup.zeros + backup.terminal_value] * len(beliefs)
-    return finite.walk(problem, solution, visit, last, reverse=True)[0]
+    return walk(problem, solution, visit, last, reverse=True)[0]
 
 
 def _stationary(problem: Problem, solution: Solution, beliefs: list[bool]) -> list[Array]:
-    plan = stationary.Policy.of(Backup.of(problem), solution)
+    plan = Policy.of(Backup.of(problem), solution)
 
     def summed(source: Array, believed: bool) -> Array:
         chain, recurrent = plan.chain(believed)

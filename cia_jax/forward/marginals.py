@@ -8,11 +8,12 @@ from ..model.storage import Actions
 from ..model.transitions import Transitions
 from ..numerics.failure import nan_unless
 from ..numerics.records import record
-from ..planning import finite, stationary
 from ..planning.backup import Backup
 from ..planning.plan import Plan, has_posterior, over_members, start_distribution
+from ..planning.policy import Policy
 from ..planning.problem import Problem
 from ..planning.solution import Solution, Status
+from ..planning.stages import Stage, walk
 from ..planning.sums import expected_visits
 
 
@@ -66,18 +67,18 @@ def _ended(dynamics: Transitions, flow: Actions) -> Array | float:
 
 
 def _probabilities(problem: Problem, solution: Solution, start: Array, believed: bool) -> Marginals:
-    def visit(going: Array, at: finite.Stage) -> tuple[Array, tuple]:
+    def visit(going: Array, at: Stage) -> tuple[Array, tuple]:
         dynamics = at.backup.believed(at.ahead) if believed else at.plain.transitions
         flow = [going * policy for policy in at.choice.policy]
         going = dynamics.push(flow)
         return going, (going + _ended(dynamics, flow), jnp.concatenate(flow))
 
-    _, (later, state_action) = finite.walk(problem, solution, visit, start)
+    _, (later, state_action) = walk(problem, solution, visit, start)
     return Marginals(jnp.concatenate([start.T[:, None], later], axis=1), state_action)
 
 
 def _visits(problem: Problem, solution: Solution, start: Array, believed: bool) -> Marginals:
-    plan = stationary.Policy.of(Backup.of(problem), solution)
+    plan = Policy.of(Backup.of(problem), solution)
     chain, recurrent = plan.chain(believed)
     visits = expected_visits(chain, start, problem.method.max_iterations)
     # An iterative solve leaves rounding of either sign where nothing arrives.

@@ -16,11 +16,12 @@ from ..model.storage import Actions
 from ..model.transitions import Transitions
 from ..numerics.records import is_traced, record
 from ..numerics.softmax import scale
-from ..planning import finite, stationary
 from ..planning.backup import Backup
 from ..planning.plan import Plan, over_members
+from ..planning.policy import Policy
 from ..planning.problem import Problem
 from ..planning.solution import Solution
+from ..planning.stages import Stage, walk
 from .marginals import origin
 
 # With no horizon and no `steps`, episodes run until they end or the discount has fallen this far.
@@ -168,17 +169,17 @@ def _episodes(key: Array, plan: Plan, episodes: int, steps: int, believed: bool)
         world = _World(problem, Backup.of(problem), jnp.moveaxis(uniforms, 0, -1))
         walkers, first = world.begin(solution, believed)
 
-        def visit(walkers: _Walkers, at: finite.Stage) -> tuple:
+        def visit(walkers: _Walkers, at: Stage) -> tuple:
             dynamics = at.backup.believed(at.ahead) if believed else at.plain.transitions
             return world.stepper(at.choice.policy, dynamics)(walkers, at.step)
 
         if plan.horizon is None:
-            policy = stationary.Policy.of(world.backup, solution)
+            policy = Policy.of(world.backup, solution)
             advance = world.stepper(policy.choice.policy, policy.whole_chain(believed).transitions)
             walkers, rows = lax.scan(advance, walkers, jnp.arange(steps))
             state, action, reward = (x.T for x in rows)
         else:
-            walkers, rows = finite.walk(problem, solution, visit, walkers, steps=steps)
+            walkers, rows = walk(problem, solution, visit, walkers, steps=steps)
             state, action, reward = (x.mT for x in rows)
         return Episodes(
             state=jnp.concatenate([first.T[..., None], state], axis=-1),

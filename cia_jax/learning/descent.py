@@ -93,7 +93,7 @@ def with_optax(
     max_iterations: int,
     report: Callable[[Point], Any],
 ) -> Point:
-    """The best point that the optimiser visits. It sees the loss per choice, and the user's pytree."""
+    """The best point visited. The optimiser sees the loss per choice, and the user's pytree."""
     import optax
 
     optimizer, parameters = optax.with_extra_args_support(optimizer), objective.parameters

@@ -53,11 +53,11 @@ class Geometry(NamedTuple):
         return np.einsum("bij,bi->bj", self.axes, gradient)
 
     def decrement(self, gradient: np.ndarray) -> np.ndarray:
-        """`[B]`: the squared distance to the optimum in standard errors, which is twice the gain."""
+        """`[B]`: the squared distance to the optimum, in standard errors."""
         return (self.along_axes(gradient) ** 2 / np.maximum(np.abs(self.curvature), 1e-50)).sum(1)
 
     def step(self, gradient: np.ndarray, radius: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Newton's step, damped to be no longer than `radius`, with its length and expected gain."""
+        """Newton's step, damped to fit within `radius`, with its length and expected gain."""
         slope, bend = self.along_axes(gradient), np.maximum(np.abs(self.curvature), 1e-50)
         damping = np.zeros((len(slope), 1))
         for _ in range(30):

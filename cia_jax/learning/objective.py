@@ -129,7 +129,7 @@ class Objective:
         return _plan(self.program, self.parameters.rounded(x))
 
     def traceable(self) -> Callable[[Array], tuple[Array, Any]]:
-        """The loss as a pytree that JAX can call and differentiate. Its first result is the total."""
+        """The loss as a callable pytree, whose first result is the total."""
         return Partial(_loss, self.program, self.counts.where, self.counts.times)
 
     def slope(self, x: np.ndarray) -> Point:

@@ -55,7 +55,7 @@ def sparsest(directions: np.ndarray) -> np.ndarray:
 
 
 def written(direction: np.ndarray, names: Sequence[str], *, signed: bool = False) -> str:
-    """Such as "time - 0.5 toll". Unless `signed`, it is turned so that its first term is positive."""
+    """Such as "time - 0.5 toll". Unless `signed`, its first term is made positive."""
     present = np.flatnonzero(direction)
     if not len(present):
         return "no parameter"

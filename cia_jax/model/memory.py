@@ -7,7 +7,7 @@ import jax
 
 def capacity() -> int | None:
     """The bytes that the default backend's devices hold together, where the system says."""
-    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in jax.local_devices()]
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in jax.local_devices()]
     if all(limits):
         return sum(limits) * jax.process_count()
     if hasattr(os, "sysconf"):

@@ -69,7 +69,7 @@ class Storage:
         if self.layout is None:
             return [[x[:, None, None]] for _ in self.split_actions(jnp.arange(self.n_actions))]
         flat = linear_map(_gather, _gather_transposed, self, [x])
-        return jax.tree.structure(self.next_state()).unflatten(flat)
+        return jax.tree.unflatten(jax.tree.structure(self.next_state()), flat)
 
     def at_state(self, x: Array) -> list[Array]:
         """For each group, `x` at the state that acts."""
@@ -149,7 +149,7 @@ class Storage:
 
     def find(self, state: Array, action: Array) -> tuple[Array, Array, Array]:
         """The first slot of a pair's outcomes, the stride between them, and their number."""
-        shapes = [(self.n_states, self.n_actions, self.n_states)]
+        shapes: list[tuple[int, ...]] = [(self.n_states, self.n_actions, self.n_states)]
         row = action * self.n_states + state
         if self.layout is not None:
             shapes = [block.shape for block in self.layout.next_state]
@@ -167,7 +167,7 @@ class Storage:
         """A small model in which every state acts as `state[r]` does, for layouts of one block.
 
         Returns its storage; the state `[R, S']` for which each of its states stands, the first
-        being `state[r]`; and each outcome's flat place `[R, S', A, K]` in the model's arrays, or −1.
+        being `state[r]`; and each outcome's flat place `[R, S', A, K]` in the model, or −1.
         """
         assert self.layout is not None
         (block,) = self.layout.next_state
@@ -210,7 +210,7 @@ def _gather(storage: Storage, x: list[Array]) -> list[Array]:
 
 
 def _gather_transposed(storage: Storage, y: list[Array]) -> list[Array]:
-    flows = storage.flatten(jax.tree.structure(storage.next_state()).unflatten(y))
+    flows = storage.flatten(jax.tree.unflatten(jax.tree.structure(storage.next_state()), y))
     return [_sum_into_states(storage, lambda slot, _: _padded(flows, slot))]
 
 

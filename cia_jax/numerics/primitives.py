@@ -36,9 +36,9 @@ def bind(primitive: Primitive, function: Callable, arguments: tuple, **rules: An
     """Calls `function(*arguments)`, on pytrees, as one equation of a `call_primitive`."""
     leaves, inputs = jax.tree.flatten(arguments)
     jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    outputs = jax.tree.structure(result)
-    return outputs.unflatten(
-        primitive.bind(*leaves, jaxpr=jaxpr, function=function, inputs=inputs, **rules)
+    return jax.tree.unflatten(
+        jax.tree.structure(result),
+        primitive.bind(*leaves, jaxpr=jaxpr, function=function, inputs=inputs, **rules),
     )
 
 
@@ -54,6 +54,7 @@ def moving(tangents: Any) -> Any:
 
 def tangent_of(function: Callable, primals: tuple, tangents: tuple) -> Any:
     """The tangent of `function(*primals)`. Leaves whose tangent is None cost nothing."""
+    tree: Any
     leaves, tree = jax.tree.flatten(primals)
     slopes = tree.flatten_up_to(tangents)
     active = [i for i, slope in enumerate(slopes) if slope is not None]

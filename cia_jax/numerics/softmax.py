@@ -47,7 +47,7 @@ def _ratio(x: Array, peak: Array, temperature: Array, tie: Array | None = None) 
 
 
 def peak_and_mass(xs: Pieces, weights: Pieces | None, temperature: Array) -> tuple[Array, Array]:
-    """Writes `Σ w exp(x/β)` as `mass · exp(peak/β)`. Weights are positive, and None stands for 1."""
+    """Writes `Σ w exp(x/β)` as `mass · exp(peak/β)`. Weights are positive; None is 1."""
     peak = largest(xs)
     terms = [_ratio(x, peak, temperature) for x in xs]
     mass = total(terms if weights is None else each(jnp.multiply, weights, terms))
@@ -73,7 +73,7 @@ def quick_soft_maximum(xs: Pieces, temperature: Array, count: Array | None, prec
         rest = total([_ratio(xs[0], peak, temperature) * (xs[0] < peak)])
         rest += (xs[0] == peak).sum(0, dtype=peak.dtype) - 1
     else:
-        peak, lower = xs[0], []
+        peak, lower = xs[0], xs[:0]
         for x in xs[1:]:
             peak, lower = jnp.maximum(peak, x), [*lower, jnp.minimum(peak, x)]
         rest = sum((_ratio(x, peak, temperature) for x in lower), jnp.zeros_like(peak))

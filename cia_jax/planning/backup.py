@@ -294,7 +294,9 @@ class Backup:
 
         The best policy makes it tight, so it has V's derivative, even among ties at β = 0.
         """
-        log_weight = [0.0] * len(choice.q) if self.weight is None else each(jnp.log, self.weight)
+        log_weight: list = (
+            [0.0] * len(choice.q) if self.weight is None else each(jnp.log, self.weight)
+        )
         shared = 0.0 if self.count is None else jnp.log(self.count)
 
         def term(q: Array, policy: Array, log_policy: Array, log_weight: Array) -> Array:

@@ -16,6 +16,7 @@ from ..numerics.fixpoint import settle, settle_within
 from ..numerics.pieces import each, largest
 from ..numerics.softmax import finite_part
 from .backup import Backup
+from .residual import Residual
 
 
 def ruined(backup: Backup, dead: Array) -> Array:
@@ -103,3 +104,19 @@ def survey(backup: Backup, dead: Array) -> tuple[Survey, Array]:
     free_loop = rising(backup, zeros, zeros, inside & ~shut_in & warm, len(dead) + 1)
     guess = jnp.where((shut_in | lingers) & ~backup.terminal, 0, guess)
     return Survey(dead, shut_in, lingers, free_loop.any(0)), guess
+
+
+def infinite(
+    centred: Backup, now: Residual, survey: Survey, probe: Array, limit: Array
+) -> tuple[Array, Array]:
+    """The lanes that are shown to grow for ever, and the states shown to fall for ever."""
+    rounding = 8 * (now.floor + jnp.finfo(probe.dtype).eps * jnp.abs(finite_part(probe)).max(0))
+    margin = jnp.maximum(rounding.max(0), jnp.finfo(probe.dtype).tiny)
+    among = ~survey.dead & (centred.leak == 0)
+    gaining = among & ((now.change > margin) | survey.lingers)
+    grows = rising(centred, probe, margin, gaining, limit).any(0)
+    # A way out counts only if it leads to no state that is yet to be shown −inf.
+    grows |= survey.creeps & ~(survey.trapped & (now.change < -rounding)).any(0)
+    # To a cautious agent, a loop that it is likely but not sure to leave can be worth −inf too.
+    losing = survey.trapped if centred.risk is None else survey.trapped | (centred.risk < 0)
+    return grows, falling(centred, probe, rounding, among & losing, limit)

@@ -40,14 +40,14 @@ def raise_on_failure(
     if code == Status.NO_FINITE_SOLUTION:
         remedy = ', prior="uniform"' if method.prior == "counting" else ""
         message = (
-            f"no finite solution{where}: some states gain more the longer an episode lasts, so their"
-            f" values grow without limit. Use a horizon, a discount below 1{remedy}, a lower"
+            f"no finite solution{where}: some states gain more the longer an episode lasts, so"
+            f" their values grow without limit. Use a horizon, a discount below 1{remedy}, a lower"
             " temperature or a cost on each step."
         )
     elif code == Status.OUT_OF_ITERATIONS:
         message = (
-            f"out of iterations{where}: {method.max_iterations:,} backups did not converge.{reached}"
-            " Raise max_iterations, or use a horizon or a lower discount."
+            f"out of iterations{where}: {method.max_iterations:,} backups did not converge."
+            f"{reached} Raise max_iterations, or use a horizon or a lower discount."
         )
     else:
         dtype = settings.temperature.dtype

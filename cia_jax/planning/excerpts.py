@@ -1,6 +1,7 @@
 """The policy at a few states of a large batch of plans, without computing it at the rest."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,9 +11,9 @@ from ..numerics.failure import nan_unless
 from .backup import Backup
 from .lanes import over_lanes
 from .plan import Plan
+from .policy import Policy
 from .problem import Problem
 from .solution import Solution, Status
-from .stationary import Policy
 
 
 def worth_excerpting(plan: Plan, n_rows: int) -> bool:
@@ -25,7 +26,7 @@ def worth_excerpting(plan: Plan, n_rows: int) -> bool:
 
 
 def log_policy_at(plan: Plan, member: Array, state: Array) -> Array:
-    """`plan.log_policy[member, state]`. Each row is one lane of a model of that state's outcomes."""
+    """`plan.log_policy[member, state]`. Each row is a lane of a model of just its outcomes."""
     problem = Problem.of(plan.mdp, plan.settings)
     star, states, outcomes = problem.storage.around(state)
 
@@ -41,7 +42,7 @@ def log_policy_at(plan: Plan, member: Array, state: Array) -> Array:
 
     acting = jnp.broadcast_to(state[:, None], states.shape)
     given, solved = problem.arrays, plan.solution
-    changes = {
+    changes: dict[str, Any] = {
         name: by_outcome(getattr(given, name))
         for name in ("probability", "outcome_reward", "terminated")
     }
@@ -54,7 +55,9 @@ def log_policy_at(plan: Plan, member: Array, state: Array) -> Array:
         name: rows(getattr(given, name))
         for name in ("temperature", "discount", "leak", "risk", "valid")
     }
-    tables = {name: rows(getattr(solved, name), states) for name in ("offset", "relative", "tie")}
+    tables: dict[str, Any] = {
+        name: rows(getattr(solved, name), states) for name in ("offset", "relative", "tie")
+    }
     tables |= {name: rows(getattr(solved, name)) for name in ("status", "level")}
 
     def kernel(problem: Problem, solution: Solution) -> Array:
@@ -63,5 +66,5 @@ def log_policy_at(plan: Plan, member: Array, state: Array) -> Array:
 
     excerpt = dataclasses.replace(
         problem, storage=star, arrays=dataclasses.replace(given, **changes)
-    )  # type: ignore[arg-type]
-    return over_lanes(kernel, excerpt, Solution(**tables))  # type: ignore[arg-type]
+    )
+    return over_lanes(kernel, excerpt, Solution(**tables))

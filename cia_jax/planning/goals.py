@@ -28,9 +28,9 @@ from ..numerics.primitives import anywhere, flip
 from ..numerics.softmax import finite_part
 from .backup import Backup
 from .lanes import over_lanes
+from .newton import TOLERANCE
 from .problem import Problem, Settings
 from .solution import Solution, Status
-from .stationary import TOLERANCE
 
 # Below these sizes sweeps are as quick, and above the last the factors are too large.
 LEAST_GOALS = 16

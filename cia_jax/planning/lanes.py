@@ -53,7 +53,9 @@ def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:
             for axes in (models, lanes)
         ]
         own = x.shape[rank:]
-        x = jnp.broadcast_to(jnp.moveaxis(x, models + lanes, range(rank)), (*sum(sizes, []), *own))
+        x = jnp.broadcast_to(
+            jnp.moveaxis(x, models + lanes, range(rank)), (*sizes[0], *sizes[1], *own)
+        )
         n_models, n_lanes = map(math.prod, sizes)
         return x.reshape(*[n_models] * (n_models > 1), n_lanes, *own)
 

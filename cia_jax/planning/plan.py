@@ -12,12 +12,13 @@ from ..model.mdp import MDP
 from ..numerics.failure import nan_unless
 from ..numerics.records import record, static
 from ..numerics.softmax import boltzmann, scale, soft_maximum
-from . import finite, stationary
 from .arguments import require_room
 from .backup import Backup, Choice
 from .lanes import over_lanes
+from .policy import Policy
 from .problem import Problem, Settings
 from .solution import Solution, Status
+from .stages import walk
 
 
 @record
@@ -55,7 +56,7 @@ class Plan:
 
     @property
     def log_evidence(self) -> Array:
-        """`[...]`: log Z, the log probability of the evidence with the start drawn from `initial`."""
+        """`[...]`: log Z, with the start drawn from `initial`."""
         self.require_posterior("log_evidence")
         return _log_evidence(self)
 
@@ -188,10 +189,10 @@ def _by_action(plan: Plan, field: str) -> Array:
     def kernel(problem: Problem, solution: Solution) -> Array:
         terminal = problem.arrays.terminal.T
         if plan.horizon is None:
-            choice = stationary.Policy.of(Backup.of(problem), solution).choice
+            choice = Policy.of(Backup.of(problem), solution).choice
             result = table(choice, solution.base.T, terminal).T
         else:
-            _, result = finite.walk(
+            _, result = walk(
                 problem, solution, lambda _, at: (None, table(at.choice, at.offset, terminal)), None
             )
         return nan_unless(solution.status == Status.CONVERGED, result)

@@ -29,6 +29,11 @@ class Residual(NamedTuple):
         """The residual, floored at rounding."""
         return jnp.maximum(jnp.abs(self.change), self.floor)
 
+    @property
+    def rounding(self) -> Array:
+        """The rounding that reaches a state, from itself or from others."""
+        return jnp.minimum(self.floor.max(0), jnp.finfo(self.size.dtype).eps * self.size)
+
 
 def residual(backup: Backup, centred: Backup, offset: Array, relative: Array) -> Residual:
     """The residual at `offset + relative`, given `centred = backup.centred(offset)`."""

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad, batching
 
-from ..numerics.primitives import bind, call_primitive, moving, tangent_of
-from . import finite, stationary
+from ..numerics.primitives import bind, call_primitive, is_zero, moving, tangent_of
+from . import finite, policy, stages, stationary
 from .backup import Backup
 from .lanes import over_lanes
 from .problem import Method, Problem
@@ -61,8 +61,8 @@ def _values_jvp(method: Method, primals: tuple, tangents: tuple) -> tuple[tuple,
     (terms, solution), slopes = primals, moving(tangents[0])
     values = solution.relative, solution.level
     if method.horizon is None:
-        return values, stationary.tangent(terms, slopes, solution, method.max_iterations)
-    return values, (finite.tangent(terms, slopes, solution), None)
+        return values, policy.tangent(terms, slopes, solution, method.max_iterations)
+    return values, (stages.tangent(terms, slopes, solution), None)
 
 
 def _jvp(primals: Sequence, tangents: Sequence, *, inputs: Any, **_: Any) -> tuple[list, list]:
@@ -79,7 +79,7 @@ def _jvp(primals: Sequence, tangents: Sequence, *, inputs: Any, **_: Any) -> tup
     )
     zeros = jax.tree.map(lambda x: ad.Zero(jax.typeof(x).to_tangent_aval()), solution)
     slopes = dataclasses.replace(zeros, relative=relative, level=level)
-    return jax.tree.leaves(solution), jax.tree.structure(solution).flatten_up_to(slopes)
+    return jax.tree.leaves(solution), jax.tree.leaves(slopes, is_leaf=is_zero)
 
 
 batching.primitive_batchers[_solve_p] = _batch

@@ -22,17 +22,29 @@ def solve(rows, temperature, **options):
 FINITE = {
     "a losing trap": ([(0, 0, 1, 1, 5), (0, 1, END, 1, -1), (1, 0, 1, 1, -1e-6)], 1, [-1, -INF]),
     "a trap that swings": (
-        [(0, 0, 1, 1, 0), (0, 1, END, 1, -1), (1, 0, 2, 1, 1), (2, 0, 1, 1, -2)], 0, [-1, -INF, -INF],
+        [(0, 0, 1, 1, 0), (0, 1, END, 1, -1), (1, 0, 2, 1, 1), (2, 0, 1, 1, -2)],
+        0,
+        [-1, -INF, -INF],
     ),
     "an exit that risks a trap": (
-        [(0, 0, 0, 1, -1), (0, 1, END, 0.5, 0), (0, 1, 1, 0.5, 0), (1, 0, 1, 1, -1)], 1, [-INF, -INF],
+        [(0, 0, 0, 1, -1), (0, 1, END, 0.5, 0), (0, 1, 1, 0.5, 0), (1, 0, 1, 1, -1)],
+        1,
+        [-INF, -INF],
     ),
     "an absorbing goal": ([(0, 0, 0, 0.5, -1), (0, 0, 1, 0.5, -1), (1, 0, 1, 1, 0)], 1, [-2, 0]),
     "waiting beats leaving": ([(0, 0, 0, 1, 0), (0, 1, END, 1, -1)], 0, [0]),
-    "leaving beats waiting": ([(0, 0, 0, 1, 0), (0, 1, 0, 0.9999, 1e-4), (0, 1, END, 1e-4, 1e-4)], 0, [1]),
+    "leaving beats waiting": (
+        [(0, 0, 0, 1, 0), (0, 1, 0, 0.9999, 1e-4), (0, 1, END, 1e-4, 1e-4)],
+        0,
+        [1],
+    ),
     "a tiny cost of waiting": ([(0, 0, 0, 1, -1e-6), (0, 1, END, 1, -100)], 0, [-100]),
-    "a bill that the horizon cuts off": ([(0, 0, 0, 1, 0), (0, 1, 1, 1, 1), (1, 0, END, 1, -2)], 0, [1, -2]),
-}  # fmt: skip
+    "a bill that the horizon cuts off": (
+        [(0, 0, 0, 1, 0), (0, 1, 1, 1, 1), (1, 0, END, 1, -2)],
+        0,
+        [1, -2],
+    ),
+}
 
 
 @pytest.mark.parametrize("name", FINITE)
