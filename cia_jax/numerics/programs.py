@@ -52,7 +52,9 @@ class Program:
         """The program for arguments like `x`, and the shapes of its result."""
         closed, result = jax.make_jaxpr(lambda x: function(x), return_shape=True)(x)
         code = _Code(closed.jaxpr, jax.tree.structure(result))
-        return cls(jax.device_put(list(closed.consts)), code), result
+        # An array that is spread over hosts stays where it is.
+        constants = [c if isinstance(c, jax.Array) else jax.device_put(c) for c in closed.consts]
+        return cls(constants, code), result
 
     def __call__(self, x: Any) -> Any:
         return self.code.result.unflatten(

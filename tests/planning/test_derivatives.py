@@ -1,6 +1,7 @@
 """Derivatives against finite differences, and transformations nested in every order."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from tests.models import go_to, stay_or_quit
 from tests.reference import close, random_case
 
 pytestmark = pytest.mark.usefixtures("x64")
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def finite_sum(tree):
@@ -24,17 +26,17 @@ def finite_sum(tree):
     ("storage", "backup", "horizon", "extra"),
     [
         ("dense", "soft", 3, {"discount": 0.8}),
-        ("dense", "exact", 3, {"discount": 0.8}),
         ("edges", "exact", 3, {"discount": 0.8}),
-        ("successors", "soft", 3, {"discount": 0.8, "risk": -0.6}),
         ("edges", "soft", None, {"discount": 0.8}),
-        ("dense", "soft", None, {"discount": 0.8, "risk": 0.0}),
         ("successors", "exact", None, {}),
+        slow("dense", "exact", 3, {"discount": 0.8}),
+        slow("successors", "soft", 3, {"discount": 0.8, "risk": -0.6}),
+        slow("dense", "soft", None, {"discount": 0.8, "risk": 0.0}),
     ],
 )
 def test_every_figure_in_every_input(storage, backup, horizon, extra):
     case = random_case(1, storage, own_prior=True, ruin=extra.get("risk") != 0)
-    case.reward -= 2
+    case.reward -= 2 if extra else 6  # Enough for undiscounted values to be finite.
     mdp = case.mdp(storage)
     model = {
         name: getattr(mdp, name)
@@ -73,6 +75,7 @@ def test_every_figure_in_every_input(storage, backup, horizon, extra):
             )[0]
 
         difference = (moved(1e-6) - moved(-1e-6)) / 2e-6
+        assert np.isfinite(difference), name
         np.testing.assert_allclose(
             (slope * direction).sum(), difference, rtol=1e-6, atol=1e-7, err_msg=str(name)
         )
