@@ -99,19 +99,17 @@ class Transitions:
         """`pull` for an `x` that may hold −inf."""
         if self.storage.layout is not None:
             return self.pull(x)
-        dead = x == -jnp.inf
 
-        def mark(means: Array) -> Array:
-            return jnp.where(jnp.concatenate(self.reaches(dead)), -jnp.inf, means)
+        def means(x: Array) -> Array:
+            return jnp.concatenate(self.pull(x)) if self.dense is None else self._product(x)
 
-        means = (
-            jnp.concatenate(self.pull(finite_part(x)))
-            if self.dense is None
-            else self._product(finite_part(x))
-        )
-        return self.storage.split_actions(
-            lax.cond(anywhere(dead), mark, lambda means: means, means)
-        )
+        def marked(x: Array) -> Array:
+            doomed = jnp.concatenate(self.reaches(x == -jnp.inf))
+            return jnp.where(doomed, -jnp.inf, means(finite_part(x)))
+
+        # A sum is the quickest way to look for −inf.
+        suspect = anywhere(~jnp.isfinite(x.sum()))
+        return self.storage.split_actions(lax.cond(suspect, marked, means, x))
 
     def _product(self, x: Array) -> Array:
         assert self.dense is not None

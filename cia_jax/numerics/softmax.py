@@ -27,22 +27,25 @@ def weigh(weight: Array, x: Array) -> Array:
     return jnp.where(weight == 0, 0, scale(weight, x))
 
 
-def log_ratio(x: Array, peak: Array, temperature: Array, tie: Array | float = 0.0) -> Array:
-    """`(x − peak) / temperature` for `x ≤ peak`. At temperature 0 it is 0 for ties, else −inf."""
+def log_ratio(x: Array, peak: Array, temperature: Array) -> Array:
+    """`(x − peak) / temperature`. At temperature 0 it is −inf below the peak, and otherwise 0."""
     possible, warm = x > -jnp.inf, temperature > 0
     gap = jnp.where(possible, x - peak, 0)
     coldness = jnp.where(warm, 1 / jnp.where(warm, temperature, 1), 0)
-    return jnp.where(possible & (warm | (gap >= -tie)), gap * coldness, -jnp.inf)
+    return jnp.where(possible & (warm | (gap >= 0)), gap * coldness, -jnp.inf)
 
 
-def _ratio(x: Array, peak: Array, temperature: Array, tie: Array | None = None) -> Array:
-    """`exp(log_ratio(...))`, with clamps in place of masks so that XLA keeps it in one kernel."""
+def _ratio(x: Array, peak: Array, temperature: Array, *, ties: bool = False) -> Array:
+    """`exp(log_ratio(...))`, with clamps in place of masks so that XLA keeps it in one kernel.
+
+    Only with `ties` may `x` be above the peak.
+    """
     limits = jnp.finfo(x.dtype)
     huge, warm = float(limits.max) ** 0.49, temperature > 0
     gap = jnp.maximum(x - jnp.maximum(peak, limits.min), -huge)
     coldness = jnp.where(warm, 1 / jnp.maximum(temperature, 1 / huge), huge**2)
-    if tie is not None:
-        coldness = jnp.where(gap >= -tie, coldness * warm, coldness)
+    if ties:
+        coldness = jnp.where(gap >= 0, coldness * warm, coldness)
     return jnp.exp(gap * coldness)
 
 
@@ -84,18 +87,33 @@ def quick_soft_maximum(xs: Pieces, temperature: Array, count: Array | None, prec
     return result if len(xs[0]) > 1 else result[0]
 
 
+def _terms(xs: Pieces, weights: Pieces | None, temperature: Array, peak: Array) -> Pieces:
+    terms = [_ratio(x, peak, temperature, ties=True) for x in xs]
+    return terms if weights is None else each(jnp.multiply, terms, weights)
+
+
+def normaliser(
+    xs: Pieces, weights: Pieces | None, temperature: Array, tie: Array | None = None
+) -> tuple[Array, Array]:
+    """The peak and mass for `boltzmann`. At β = 0, all within `tie` of the largest count as it."""
+    peak = largest(xs)
+    peak = lax.stop_gradient(peak if tie is None else peak - jnp.where(temperature > 0, 0, tie))
+    mass = total(_terms(xs, weights, temperature, peak))
+    return peak, jnp.where(mass == 0, 1, mass)
+
+
 def boltzmann(
-    xs: Pieces, weights: Pieces | None, temperature: Array, tie: Array | float = 0.0
+    xs: Pieces,
+    weights: Pieces | None,
+    temperature: Array,
+    normalised_by: tuple[Array, Array] | None = None,
 ) -> tuple[Pieces, Pieces]:
     """Probabilities in proportion to `w exp(x/β)`, and their logs. All −inf gives all zeros."""
-    peak, tie = lax.stop_gradient(largest(xs)), jnp.asarray(tie)
-    logs = [log_ratio(x, peak, temperature, tie) for x in xs]
-    terms = [_ratio(x, peak, temperature, tie) for x in xs]
+    peak, mass = normalised_by or normaliser(xs, weights, temperature)
+    logs = [log_ratio(x, peak, temperature) for x in xs]
     if weights is not None:
         logs = each(lambda log, weight: log + jnp.log(weight), logs, weights)
-        terms = each(jnp.multiply, terms, weights)
-    mass = total(terms)
-    mass = jnp.where(mass == 0, 1, mass)
+    terms = _terms(xs, weights, temperature, peak)
     return [term / mass for term in terms], [log - jnp.log(mass) for log in logs]
 
 

@@ -7,6 +7,7 @@ The backups differ only in the reduction: a mean, a soft maximum, or a certainty
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
@@ -16,11 +17,13 @@ from jax import Array, lax
 from ..model.storage import Actions, Outcomes
 from ..model.transitions import Transitions
 from ..numerics.pieces import each, largest, total
+from ..numerics.primitives import anywhere
 from ..numerics.records import record, static
 from ..numerics.softmax import (
     boltzmann,
     certainty_equivalent,
     finite_part,
+    normaliser,
     peak_and_mass,
     quick_soft_maximum,
     scale,
@@ -284,10 +287,25 @@ class Backup:
         acting = quick_soft_maximum(terms, self.temperature, self.count, precise)
         return jnp.where(self.terminal, self.terminal_value, acting)
 
-    def choose(self, q: Actions, tie: Array) -> Choice:
-        """The policy `w exp((Q − V)/β)`. At β = 0, actions within `tie` of the best share it."""
-        open_ = [jnp.where(self.terminal, -jnp.inf, x) for x in q]
-        return Choice(q, *boltzmann(open_, self.weight, self.temperature, lax.stop_gradient(tie)))
+    def choose(self, q: Actions, tie: Callable[[], Array] | None = None) -> Choice:
+        """The policy `w exp((Q − V)/β)`. At β = 0, actions within `tie()` of the best share it."""
+
+        def normalise(tie: Callable[[], Array] | None = None) -> tuple[Array, Array]:
+            return normaliser(q, self.weight, self.temperature, tie() if tie else None)
+
+        if tie and self.transitions.storage.unrolled:
+            # The branch also makes XLA compute Q, the peak and the mass once, and not again inside
+            # each action's kernel.
+            cold = anywhere(self.temperature == 0)
+            by = lax.cond(cold, lambda: normalise(tie), normalise)
+        else:
+            by = normalise(tie)
+        policy, log_policy = boltzmann(q, self.weight, self.temperature, by)
+        return Choice(
+            q,
+            [jnp.where(self.terminal, 0, x) for x in policy],
+            [jnp.where(self.terminal, -jnp.inf, x) for x in log_policy],
+        )
 
     def bound(self, value: Array, choice: Choice) -> Array:
         """`E[Q] − β KL(policy ‖ w)`: the variational bound on V for a policy that is held fixed.

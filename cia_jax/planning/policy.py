@@ -29,7 +29,7 @@ class Policy(NamedTuple):
         """Recovers the policy from the values."""
         assert solution.tie is not None
         centred, relative = _centred(backup, solution), solution.relative.T
-        choice = centred.choose(centred.action_values(relative), solution.tie.T)
+        choice = centred.choose(centred.action_values(relative), lambda: solution.tie.T)
         return cls(backup, centred, relative, choice, solution)
 
     def chain(self, believed: bool) -> tuple[Chain, Array]:

@@ -39,7 +39,7 @@ def residual(backup: Backup, centred: Backup, offset: Array, relative: Array) ->
     """The residual at `offset + relative`, given `centred = backup.centred(offset)`."""
     alive, eps = relative > -jnp.inf, jnp.finfo(offset.dtype).eps
     change = jnp.where(alive, centred.sweep(relative, precise=True) - relative, 0)
-    policy = centred.choose(centred.action_values(relative), jnp.zeros((), offset.dtype)).policy
+    policy = centred.choose(centred.action_values(relative)).policy
     terms = total(each(jnp.multiply, policy, _term_sizes(backup, offset))) + eps * jnp.abs(offset)
     if backup.exact or backup.weight is not None or backup.count is not None:
         terms += backup.temperature * (total(policy) > 0)

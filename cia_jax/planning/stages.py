@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..model.storage import Actions
 from ..numerics.pieces import each, largest
-from ..numerics.primitives import anywhere, flip, tangent_of
+from ..numerics.primitives import flip, tangent_of
 from ..numerics.softmax import finite_part
 from .backup import Backup, Choice
 from .finite import by_step, horizon_of, last_message
@@ -34,27 +33,22 @@ def _centred(backup: Backup, step: Array, step_reward: Array | None, offsets: Ar
     return backup.plus(step_reward).at_step(step).centred(offsets[step + 1], offsets[step])
 
 
-def _choose(centred: Backup, ahead: Array, steps_left: Array) -> Choice:
+def _choose(
+    backup: Backup, step: Array, step_reward: Array | None, offsets: Array, ahead: Array
+) -> Choice:
+    centred = _centred(backup, step, step_reward, offsets)
     q = centred.action_values(ahead)
 
-    def tie(q: Actions) -> Array:
+    def tie() -> Array:
+        # Centred afresh, or the rewards would be written out for a branch that is seldom taken.
+        best, reward = largest(q), _centred(backup, step, step_reward, offsets).reward
         # Rounding is in proportion to the terms of the best action, and wanders over the steps.
-        best = largest(q)
-        sizes = each(
-            lambda q, r: jnp.where(q == best, abs(q) + abs(r), 0),
-            q,
-            lax.stop_gradient(centred.reward),
-        )
-        wander = jnp.minimum(jnp.sqrt(steps_left.astype(best.dtype)), 16)
-        return (
-            2 * jnp.finfo(best.dtype).eps * wander * jnp.where(best == -jnp.inf, 0, largest(sizes))
-        )
+        sizes = each(lambda q, r: jnp.where(q == best, abs(q) + abs(r), 0), q, reward)
+        wander = jnp.minimum(jnp.sqrt((len(offsets) - 1 - step).astype(best.dtype)), 16)
+        size = jnp.where(best == -jnp.inf, 0, largest(sizes))
+        return 2 * jnp.finfo(best.dtype).eps * wander * size
 
-    if not centred.transitions.storage.unrolled:
-        return centred.choose(q, tie(q))
-    # The branch also makes XLA compute Q once, and not again inside each kernel that reads it.
-    cold, zeros = anywhere(centred.temperature == 0), centred.zeros
-    return centred.choose(q, lax.cond(cold, tie, lambda _: zeros, lax.stop_gradient(q)))
+    return centred.choose(q, tie)
 
 
 def walk(
@@ -74,7 +68,7 @@ def walk(
     def advance(carry: Any, inputs: tuple) -> tuple:
         step, step_reward, ahead = inputs[0], inputs[1], flip(inputs[2])
         centred = _centred(backup, step, step_reward, offsets)
-        choice = _choose(centred, ahead, horizon - step)
+        choice = _choose(backup, step, step_reward, offsets, ahead)
         stage = Stage(step, backup.plus(step_reward), centred, ahead, offsets[step], choice)
         carry, output = visit(carry, stage)
         return carry, jax.tree.map(jnp.transpose, output)
@@ -99,7 +93,7 @@ def tangent(primals: tuple, tangents: tuple, solution: Solution) -> Array:
         step, extra, d_extra = inputs
         # Indexed in place, because scanning over the table would first copy it.
         ahead = flip(lax.dynamic_index_in_dim(solution.relative, step + 1, 1, keepdims=False))
-        choice = _choose(_centred(backup, step, extra, offsets), ahead, horizon - step)
+        choice = _choose(backup, step, extra, offsets, ahead)
         change = tangent_of(
             lambda backup, extra, ahead: _centred(backup, step, extra, offsets).bound(
                 ahead, choice
