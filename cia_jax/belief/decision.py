@@ -4,11 +4,11 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ..numerics.failure import nan_unless
 from ..numerics.records import record, static
-from ..numerics.softmax import boltzmann, finite_part, soft_maximum, weigh
+from ..numerics.softmax import boltzmann, finite_part, normaliser, soft_maximum, weigh
 from ..planning.backup import Backup
 
 
@@ -75,9 +75,8 @@ class Chooser:
         """For one belief `[S, L]` with Q `[A, L]`. Actions within `tie` of the best are equal."""
         chance, going = self.going(belief)
         q = jnp.where(chance > 0, q, -jnp.inf)[:, None]
-        (policy,), _ = boltzmann(
-            [q], self._weights(going[None]), self.temperature, lax.stop_gradient(tie)
-        )
+        terms = [q], self._weights(going[None]), self.temperature
+        (policy,), _ = boltzmann(*terms, normaliser(*terms, tie))
         ended = expectation(jnp.where(self.terminal, belief, 0), self.terminal_value)
         value = ended + weigh(chance, self.value(going[None], q)[0])
         ok &= belief.sum(0) > 0

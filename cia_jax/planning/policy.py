@@ -27,9 +27,9 @@ class Policy(NamedTuple):
     @classmethod
     def of(cls, backup: Backup, solution: Solution) -> "Policy":
         """Recovers the policy from the values."""
-        assert solution.tie is not None
-        centred, relative = _centred(backup, solution), solution.relative.T
-        choice = centred.choose(centred.action_values(relative), lambda: solution.tie.T)
+        centred, relative, tie = _centred(backup, solution), solution.relative.T, solution.tie
+        assert tie is not None
+        choice = centred.choose(centred.action_values(relative), lambda: tie.T)
         return cls(backup, centred, relative, choice, solution)
 
     def chain(self, believed: bool) -> tuple[Chain, Array]:
