@@ -44,13 +44,17 @@ class Summary:
 
 
 def sparsest(directions: np.ndarray) -> np.ndarray:
-    """Rows that span the same space with few terms each, by Gauss-Jordan elimination."""
-    rows = directions.copy()
-    for i in range(len(rows)):
-        pivot = np.abs(rows[i]).argmax()
-        rows[i] /= rows[i, pivot]
-        others = np.arange(len(rows)) != i
-        rows[others] -= np.outer(rows[others, pivot], rows[i])
+    """Rows with few terms each that span the same space as the orthonormal rows given.
+
+    They depend on the space alone, since rounding decides which of its bases comes in.
+    """
+    rest, pivots = directions, []
+    for _ in directions:
+        sizes = np.linalg.norm(rest, axis=0)
+        pivots.append(pivot := np.flatnonzero(sizes > 0.3 * sizes.max())[-1])
+        unit = rest[:, pivot] / sizes[pivot]
+        rest = rest - np.outer(unit, unit @ rest)
+    rows = np.linalg.solve(directions[:, sorted(pivots)], directions)
     return np.where(np.abs(rows) > 5e-3, rows, 0)
 
 
