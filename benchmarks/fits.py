@@ -48,39 +48,41 @@ def route_fit():
     return Workload(
         [
             Side("cia_jax", lambda: with_errors(borlange.estimate(*problem))),
-            Side("SciPy, sparse LU", lambda: by_sparse_lu(turns, *problem[1:])),
+            Side("SciPy, sparse LU", lambda: by_sparse_lu(turns, *problem[1:], adjoint=False)),
+            Side("SciPy, with an adjoint", lambda: by_sparse_lu(turns, *problem[1:], adjoint=True)),
         ],
         rtol=5e-4,
     )
 
 
-def by_sparse_lu(turns, features, terminal_value, demos):
-    """Recursive logit as it is usually coded: one sparse LU a likelihood, differenced by SciPy."""
+def by_sparse_lu(turns, features, terminal_value, demos, adjoint):
+    """Recursive logit by one sparse LU a likelihood, with a differenced or a written gradient."""
     columns, links = turns[borlange.FEATURES].to_numpy(), (turns["from_link"], turns["to_link"])
     size, first = len(features), demos.step == 0
     stops, observed = np.exp(terminal_value).T, features[demos.state, demos.action].sum(0)
+    starts, identity = (demos.state[first], demos.task[first]), scipy.sparse.eye_array(size)
 
-    def loss(weights):
-        matrix = scipy.sparse.csc_array((np.exp(columns @ weights), links), shape=(size, size))
-        z = scipy.sparse.linalg.splu(scipy.sparse.eye_array(size, format="csc") - matrix).solve(
-            stops
+    def matrix(entries):
+        return scipy.sparse.csc_array((entries, links), shape=(size, size))
+
+    def loss(weights, with_gradient):
+        gains = np.exp(columns @ weights)
+        factors = scipy.sparse.linalg.splu((identity - matrix(gains)).tocsc())
+        z = factors.solve(stops)
+        if not (z[starts] > 0).all():
+            return (1e3, np.zeros(4)) if with_gradient else 1e3
+        value = (np.log(z[starts]).sum() - observed @ weights) / first.sum()
+        if not with_gradient:
+            return value
+        back = factors.solve(
+            scipy.sparse.coo_array((1 / z[starts], starts), z.shape).toarray(), "T"
         )
-        z = z[demos.state[first], demos.task[first]]
-        return (np.log(z).sum() - observed @ weights) / len(z) if (z > 0).all() else 1e3
+        expected = [np.vdot(back, matrix(gains * column) @ z) for column in columns.T]
+        return value, (expected - observed) / first.sum()
 
     weights = scipy.optimize.minimize(
-        loss, np.full(4, -1.5), method="BFGS", options={"gtol": 1e-6}
+        loss, np.full(4, -1.5), (adjoint,), "BFGS", adjoint, options={"gtol": 1e-6}
     ).x
-    steps, hessian = 1e-3 * np.eye(4), np.zeros((4, 4))
-    centre, up, down = (
-        loss(weights),
-        [loss(weights + s) for s in steps],
-        [loss(weights - s) for s in steps],
-    )
-    for i, j in zip(*np.triu_indices(4), strict=True):
-        both = up[i] + down[i] - 2 * centre
-        if i != j:
-            across = loss(weights + steps[i] + steps[j]) + loss(weights - steps[i] - steps[j])
-            both = (across - both - up[j] - down[j]) / 2
-        hessian[i, j] = hessian[j, i] = both / 1e-6 * first.sum()
+    # Both take the Hessian from the written gradient, which needs the fewest factorisations.
+    hessian = scipy.optimize.approx_fprime(weights, lambda w: loss(w, True)[1], 1e-6) * first.sum()
     return np.stack([weights, np.sqrt(np.diag(np.linalg.inv(hessian)))])
