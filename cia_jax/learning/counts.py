@@ -12,6 +12,13 @@ from ..planning.plan import Plan
 from .demonstrations import Demonstrations
 
 
+class ImpossibleChoiceError(ValueError):
+    """Carries the `row` and the `reason`, for a caller that knows the row by another name."""
+
+    row: int
+    reason: str
+
+
 class Counts(NamedTuple):
     """How often each action was taken in each of R distinct situations."""
 
@@ -33,7 +40,11 @@ class Counts(NamedTuple):
         if (impossible & (self.times > 0)).any():
             row = int(np.argmax(impossible.ravel()[self.cell] & (self.weight > 0)))
             action, state = self.demos.action[row], self.demos.state[row]
-            raise ValueError(f"row {row} takes action {action} in state {state}, {why}")
+            error = ImpossibleChoiceError(
+                f"row {row} takes action {action} in state {state}, {why}"
+            )
+            error.row, error.reason = row, why
+            raise error
 
 
 def counts_for(plan: Any, demos: Demonstrations | Episodes) -> Counts:
