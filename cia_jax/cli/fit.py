@@ -6,7 +6,10 @@ import numpy as np
 
 import cia_jax as cia
 
-from ..io.choices import Choices
+from ..io.choices import CHOICES, Choices, choices_in
+from ..io.delimited import read_table
+from ..io.text import quoted
+from ..learning.counts import ImpossibleChoiceError
 from . import outputs, parsing, terminal
 from .options import Fit
 from .problem import Problem
@@ -23,19 +26,18 @@ def run(options: Fit) -> None:
     if problem.single("fit")[0] == 0:
         raise ValueError("a fit needs a temperature above 0")
     features = list(dict.fromkeys(map(problem.model.feature_name, asked)))
-    choices = cia.read_choices(
-        options.choices,
-        problem.model,
-        horizon=problem.horizon,
-        tasks_are_goals=options.tasks == "goals",
-        columns=parsing.columns(options.choice_columns, "--choice-columns"),
-        decimal=options.decimal,
-        encoding=options.encoding,
-    )
+    headers = parsing.columns(options.choice_columns, "--choice-columns")
+    table = read_table(options.choices, CHOICES, headers, options.decimal, options.encoding)
+    choices = choices_in(table, problem.model, problem.horizon, options.tasks == "goals")
     if options.tasks == "subjects" and choices.tasks is None:
         raise ValueError(f"{options.choices} has no column 'task' to name the subjects")
     problem.describe(fitted=features)
-    result = _estimate(problem, features, choices, options)
+    try:
+        result = _estimate(problem, features, choices, options)
+    except ImpossibleChoiceError as error:
+        state, action = (quoted(table.columns[key][error.row]) for key in ("state", "action"))
+        place = table.place(error.row, "action")
+        raise ValueError(f"{place}: state {state} takes action {action}, {error.reason}") from None
 
     summary = result.summary(kind=options.errors)
     columns = {

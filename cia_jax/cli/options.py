@@ -52,7 +52,8 @@ _Temperatures = Annotated[
     str,
     _option(
         "LIST",
-        "A number, a comma list, or LOW:HIGH:COUNT spaced geometrically. 0 is the optimum.",
+        "A number, a comma list, or LOW:HIGH:COUNT spaced geometrically. At 0 the soft backup "
+        "is optimal, while the exact backup assumes the best outcome.",
         "--temperatures",
         "--temperature",
     ),

@@ -36,6 +36,11 @@ def run(options: Sweep) -> None:
     terminal.table(printed, aligned=_FIGURES)
     if not shown.all():
         terminal.say(f"{shown.sum()} of {count} temperatures shown; --out writes them all")
+    if "exact" in results and (problem.temperatures == 0).any():
+        terminal.say(
+            "note: at temperature 0 the exact backup assumes the best outcome and has no "
+            "posterior, so believed_return is blank"
+        )
     outputs.save(options, lambda: columns, lambda: cia.plot.sweep(results), problem.caption)
 
 

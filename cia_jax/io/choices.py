@@ -46,6 +46,13 @@ def read_choices(
         columns, decimal, encoding: as for `read_transitions`.
     """
     table = read_table(source, CHOICES, columns, decimal, encoding)
+    return choices_in(table, model, horizon, tasks_are_goals)
+
+
+def choices_in(
+    table: Table, model: LabelledMDP, horizon: int | None, tasks_are_goals: bool
+) -> Choices:
+    """One demonstration for each row of the table, in order."""
     state = _states(table, "state", model)
     ended = np.asarray(model.mdp.terminal)
     if ended.ndim == 1:

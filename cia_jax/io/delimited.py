@@ -22,6 +22,13 @@ TableSource: TypeAlias = str | Path | pd.DataFrame
 
 _DELIMITERS = ",;\t|"
 _HEAD_ROWS = 100
+# What people call a role, where the spelling gives no hint.
+_SYNONYMS = {
+    "weight": "count counts n nobs num number freq frequency times w wt",
+    "terminated": "done isdone terminal isterminal end ends ended",
+    "probability": "p pr chance",
+    "reward": "r payoff",
+}
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,7 @@ def read_table(
         table = _from_frame(str(source), _read_records(source), names, needed)
     else:
         table, delimiter = _from_text(source, names, needed, encoding)
+        _warn_of_swallowed_rows(table, schema, delimiter)
         table = replace(table, decimal=decimal or _decimal_mark(table, schema, delimiter))
     _warn_of_misspelt_columns(table, [role for role in schema.optional if role not in columns])
     return replace(table, decimal=decimal, decimal_stated=True) if decimal else table
@@ -179,7 +187,10 @@ def _parser_message(path: str | Path, message: str, delimiter: str) -> str:
 
 
 def _overflow_message(path: str | Path, row: int, delimiter: str) -> str:
-    return f"{path}, row {row}: more cells than the header; quote cells that hold {delimiter!r}"
+    return (
+        f"{path}, row {row}: more cells than the header; "
+        f"give every column a name, and quote cells that hold {delimiter!r}"
+    )
 
 
 def _refuse_overflow(
@@ -241,7 +252,24 @@ def _decimal_mark(table: Table, schema: Schema, delimiter: str) -> str | None:
     for keys in ([key for key in numeric if key not in table.extra], table.extra):
         if marks := decimal_marks(table.columns[key] for key in keys):
             return marks[0]
-    return None if delimiter == ";" else "."
+    return "." if delimiter == "," else None
+
+
+def _warn_of_swallowed_rows(table: Table, schema: Schema, delimiter: str) -> None:
+    """Two stray quotation marks make one valid cell of all the rows between them."""
+    for key, column in table.columns.items():
+        if "\n" not in (text := "".join(column)) and "\r" not in text:
+            continue
+        # A note may well have lines and commas, so it takes a whole row's worth of them.
+        least = 1 if key in schema.labels else len(table.columns) - 1
+        for index, cell in enumerate(column):
+            if cell.count(delimiter) >= least and re.search(r"[\r\n]", cell):
+                warnings.warn(
+                    f"{table.place(index, key)}: {quoted(cell)} is read as one cell; "
+                    "if it is several rows, remove the stray quotation marks",
+                    stacklevel=4,
+                )
+                return
 
 
 def _warn_of_misspelt_columns(table: Table, roles: Sequence[str]) -> None:
@@ -249,7 +277,8 @@ def _warn_of_misspelt_columns(table: Table, roles: Sequence[str]) -> None:
     for role in roles:
         for name in [] if role in table else table.extra:
             key = name_key(name)
-            close = difflib.get_close_matches(key, [role], cutoff=0.75)
+            synonym = key in _SYNONYMS.get(role, "").split()
+            close = synonym or difflib.get_close_matches(key, [role], cutoff=0.75)
             if close or key.startswith(role) or (len(key) >= 4 and role.startswith(key)):
                 warnings.warn(
                     f"{table.name}: column {quoted(name)} is not read as '{role}'; "

@@ -28,6 +28,11 @@ def decimal_marks(columns: Iterable[np.ndarray]) -> list[str]:
     return [m for m, proof in _PROOF.items() if any(m in t and proof.search(t) for t in texts)]
 
 
+def unambiguous(text: str) -> str:
+    """A decimal with a fourth place where three could pass for thousands: 1.125 is 1.1250."""
+    return f"{text}0" if _AMBIGUOUS.fullmatch(text) else text
+
+
 def parse_number(cell: str, decimal: str | None, *, stated: bool = False) -> float:
     """Read one cell. `1,250` has thousands only if the user has `stated` the decimal mark."""
     text = cell.strip().replace("−", "-")

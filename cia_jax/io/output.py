@@ -12,7 +12,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from .text import defuse
+from .numbers import unambiguous
+from .text import defuse, name_key
+
+_LABELS = ("state", "action", "nextstate", "episode", "task")
 
 
 @contextmanager
@@ -49,6 +52,9 @@ def _write_delimited(frame: pd.DataFrame, path: Path, delimiter: str) -> None:
             cells = [defuse(str(label)) for label in labels]
             is_ascii &= "".join(cells).isascii()
             frame[name] = np.array([*cells, ""], dtype=object)[codes]  # Missing is code −1.
+        elif delimiter != "," and column.dtype.kind == "f" and name_key(name) not in _LABELS:
+            # Unlike a comma, a tab does not tell a reader which decimal mark this is.
+            frame[name] = column.astype(str).where(column.notna(), "").map(unambiguous)
     # Excel garbles accents unless a byte-order mark tells it that the file is UTF-8.
     encoding = "utf-8" if is_ascii else "utf-8-sig"
     # A cell is quoted if it holds a character of the line ending, so both must be in that.

@@ -40,6 +40,7 @@ def test_both_backups_are_swept_under_one_prior(run):
     status, out, err = run("sweep gamble --backup both --temperatures 0,1 --out sweep.json")
     assert (status, err) == (0, "")
     assert "prior    uniform" in out and "device   " in out
+    assert "note: at temperature 0 the exact backup" in out
     soft_cold, soft, exact_cold, exact = json.loads(Path("sweep.json").read_text())
     assert soft["prior"] == exact["prior"] == "uniform"
     assert (soft_cold["expected_return"], exact_cold["believed_return"]) == (1, None)
@@ -64,6 +65,16 @@ def test_a_map_takes_a_goal_and_gives_path_lengths(run):
     assert run("solve room.map --goal 2,1 --horizon 4 --temperature 0 --out p.tsv").status == 0
     values = pd.read_csv("p.tsv", sep="\t").query("step == 0").groupby("state")["value"].first()
     assert values["x0y0"] == pytest.approx(-1 - np.sqrt(2))
+
+
+def test_a_free_loop_is_pointed_out_with_its_remedy(run):
+    Path("free.tntp").write_text("1 2 9 1 0\n2 1 9 1 0\n2 3 9 1 0.01\n")
+    options = "free.tntp --discount 1 --goal 3 --temperature 0"
+    for command in "solve", "simulate --steps 3":
+        status, _, err = run(f"{command} {options}")
+        assert status == 0 and "never end" in err and "--weights link_constant=-0.001" in err
+    status, out, err = run(f"solve {options} --weights link_constant=-0.001")
+    assert (status, err) == (0, "") and "-0.012" in out
 
 
 def test_the_seed_fixes_a_simulation(run):

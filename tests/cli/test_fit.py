@@ -60,3 +60,9 @@ def test_an_example_takes_numbers_for_its_labels(run):
     assert run(f"fit gamble choices.csv {options}").status == 0
     fit = pd.read_csv("fit.csv", index_col="parameter")
     np.testing.assert_allclose(fit, [[1.820478 / 2, 0.382684 / 2]], rtol=1e-5)
+
+
+def test_an_impossible_choice_is_given_by_its_row_and_labels(run):
+    model = "state,action,next_state,probability,reward\ns,a,s,1,2\ns,b,s,0,0\n"
+    done, _ = fitted(run, model, "state,action\ns,a\n\ns,b\n", "--learn-temperature")
+    assert "choices.csv, row 4, column 'action': state 's' takes action 'b', which" in done.err

@@ -66,9 +66,12 @@ def test_a_forbidden_action_is_reported_with_its_row(save, model):
         cia.read_choices(save(CLEAN), dataclasses.replace(model, mdp=mdp))
 
 
-def test_a_misspelt_weight_is_pointed_out(save, model):
-    with pytest.warns(UserWarning, match="'weights' is not read as 'weight'"):
-        cia.read_choices(save(CLEAN.replace("weight", "weights")), model)
+@pytest.mark.parametrize("name", ["weights", "count", "N", "Frequency"])
+def test_a_misspelt_weight_is_pointed_out(save, model, name):
+    path = save(CLEAN.replace("weight", name))
+    with pytest.warns(UserWarning, match=f"'{name}' is not read as 'weight'"):
+        cia.read_choices(path, model)
+    cia.read_choices(path, model, columns={"weight": None})
 
 
 def test_results_come_back_under_the_labels(model):

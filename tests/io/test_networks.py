@@ -36,6 +36,14 @@ def test_routes_end_in_a_zone_but_never_pass_through_one(save):
     np.testing.assert_allclose(value, [[-1, -6.5, -2, 0], [0, -1, -np.inf, -np.inf]], atol=1e-6)
 
 
+def test_a_cycle_that_costs_nothing_is_pointed_out(save):
+    links = "1 2 9 1 5\n2 3 9 1 0\n3 2 9 1 0\n3 4 9 1 0\n"
+    with pytest.warns(UserWarning, match=r"row 2, column 'free_flow_time'.*\(2 links"):
+        cia.read_tntp(save(links, "free.tntp"))
+    cia.read_tntp(save(links, "free.tntp"), cost="length")
+    cia.read_tntp(save("<FIRST THRU NODE> 3\n" + links, "zone.tntp"))
+
+
 def test_a_network_saved_on_windows(save):
     saved = save("\ufeffTown\r\n" + NET.replace("\n", "\r\n").replace("\t;", ";"), "saved.tntp")
     chex.assert_trees_all_equal(cia.read_tntp(saved).mdp, cia.read_tntp(save(NET, "a.tntp")).mdp)

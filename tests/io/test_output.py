@@ -8,7 +8,7 @@ import pytest
 import cia_jax as cia
 from cia_jax.io.output import replacing
 
-LABELS = ["=1+1", "+SUM(A1)", "-x", "@me", "'=kept", "-1", "007", "NA", "Zürich", 'a,"b"\rc']
+LABELS = ["=1+1", "+SUM(A1)", "-x", "@me", "'=kept", "-1", "007", "NA", "Zürich", 'a,"b"', "c\rd"]
 RING = pd.DataFrame({"state": LABELS, "action": "=go", "next_state": np.roll(LABELS, -1)})
 
 
@@ -26,6 +26,15 @@ def test_a_spreadsheet_finds_no_formula_and_knows_the_encoding(tmp_path):
     with path.open(encoding="utf-8-sig", newline="") as file:
         cells = {cell for row in csv.reader(file) for cell in row}
     assert {cell for cell in cells if cell[0] in "=+-@"} == {"-1", "-1.5"}
+
+
+def test_a_decimal_between_tabs_cannot_be_taken_for_thousands(tmp_path):
+    frame = pd.DataFrame({"state": [1.125], "action": "go", "next_state": 1.125, "reward": -1.125})
+    cia.write_table(frame, path := tmp_path / "loop.tsv")
+    model = cia.read_transitions(path)
+    assert (list(model.states), model.mdp.reward.item()) == (["1.125"], -1.125)
+    cia.write_table(pd.DataFrame({"x": np.float32([0.1, np.nan]), "y": [1, -np.inf]}), path)
+    assert path.read_text() == "x\ty\n0.1\t1.0\n\t-inf\n"
 
 
 def test_json_is_strict(tmp_path):

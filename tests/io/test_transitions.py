@@ -105,11 +105,25 @@ def test_other_encodings_are_named_and_not_guessed(save, encoding):
     ("cell", "decimal", "value"),
     [("1.250", ".", 1.25), ("1.250", ",", 1250), ("1,250", ".", 1250), ("1,250", ",", 1.25)],
 )
-def test_an_ambiguous_number_needs_the_decimal_mark(save, cell, decimal, value):
-    path = save(f"state;action;next_state;reward\na;go;a;{cell}\n")
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_an_ambiguous_number_needs_the_decimal_mark(save, cell, decimal, value, delimiter):
+    path = save(f"state;action;next_state;reward\na;go;a;{cell}\n".replace(";", delimiter))
     with pytest.raises(ValueError, match=r"row 2, column 'reward'.*decimal or thousands"):
         cia.read_transitions(path)
     assert cia.read_transitions(path, decimal=decimal).mdp.reward.item() == value
+
+
+def test_one_plain_decimal_settles_the_others(save):
+    path = save("state|action|next_state|reward\na|x|a|0.125\na|y|a|1.250\n")
+    assert cia.read_transitions(path).mdp.reward.tolist() == [[0.125, 1.25]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "column"), [('a,"x,a,\na,y,a,\na,"z,a,\n', "action"), ('a,x,a,"1\na,y,a,"b\n', "note")]
+)
+def test_rows_between_stray_quotation_marks_are_pointed_out(save, rows, column):
+    with pytest.warns(UserWarning, match=f"row 2, column '{column}'.*stray quotation marks"):
+        cia.read_transitions(save("state,action,next_state,note\n" + rows))
 
 
 def test_other_column_names(save):
@@ -132,7 +146,7 @@ def test_other_column_names(save):
         ("-2.25", "inf", "row 6, column 'reward': 'inf' is infinite"),
         ("-2.25", "2_5", "row 6, column 'reward': '2_5' is not a number"),
         ("-2.25", '"-2,250"', "row 6, column 'reward'.*decimal or thousands"),
-        ("-2.25", "-2,25", "row 6: more cells than the header"),
+        ("-2.25", "-2,25", "row 6: more cells than the header; give every column a name"),
         ("NA,walk", ",walk", "row 7, column 'state': '' is empty"),
         ("NA,walk", '"NA,walk', "row 7: a quotation mark is never closed"),
         (",1,3", ",maybe,3", "row 8, column 'terminated': 'maybe' is neither"),
@@ -165,7 +179,15 @@ def test_a_feature_with_one_bad_cell_is_not_dropped_silently(save):
         assert not cia.read_transitions(save(CLEAN.replace("7.25", "slow"))).features
 
 
-@pytest.mark.parametrize(("role", "name"), [("reward", "Rewards"), ("terminated", "terminal")])
+@pytest.mark.parametrize(
+    ("role", "name"),
+    [
+        ("reward", "Rewards"),
+        ("terminated", "terminal"),
+        ("terminated", "Done"),
+        ("probability", "p"),
+    ],
+)
 def test_a_misspelt_column_is_pointed_out(save, role, name):
     text = f"state,action,next_state,{name}\na,go,a,1\n"
     with pytest.warns(UserWarning, match=f"'{name}' is not read as '{role}'"):
