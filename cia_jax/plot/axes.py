@@ -1,6 +1,7 @@
 """What the pictures share: making axes, and writing users' text on them."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ Labels = Sequence[Any] | np.ndarray
 _MOST_PANELS = 64
 _MOST_TICKS = 25
 _LONGEST_LABEL = 30
+_MOST_WRAPPED_TICKS = 8
+_TICK_WIDTH = 16
 
 
 def panels(
@@ -61,9 +64,20 @@ def label_ticks(axis: Axis, labels: Labels) -> None:
         axis.set_ticks(range(len(labels)))
     else:
         axis.set_major_locator(MaxNLocator(10, integer=True))
+    lines = 2 if len(labels) <= _MOST_WRAPPED_TICKS else 1
     axis.set_major_formatter(
-        FuncFormatter(lambda x, _: literal(labels[round(x)]) if 0 <= x < len(labels) else "")
+        FuncFormatter(lambda x, _: _tick(labels[round(x)], lines) if 0 <= x < len(labels) else "")
     )
+
+
+def _tick(label: object, lines: int) -> str:
+    """A label narrow enough to leave room for the picture. Its end often tells it from others."""
+    text, half = printable(label), _TICK_WIDTH // 2
+    parts = textwrap.wrap(text, _TICK_WIDTH)
+    if len(parts) > lines:
+        cut = [text[:half] + "…" + text[-half:]]
+        parts = cut if lines == 1 else [parts[0], "…" + text[-_TICK_WIDTH:].lstrip()]
+    return "\n".join(map(literal, parts))
 
 
 def tidy(ax: Axes) -> None:

@@ -35,6 +35,7 @@ def fit_intervals(
     ax.axvline(0, color="grey", linewidth=0.8)
     ax.hlines(row[known], summary.lower[known], summary.upper[known], color="C0", linewidth=2)
     ax.scatter(summary.estimate, row, c=np.where(known, "C0", "white"), edgecolors="C0", zorder=3)
+    ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     label_ticks(ax.yaxis, summary.names)
     title = f"{100 * level:g}% intervals ({kind})"
     ax.set(xlabel="estimate", ylim=(len(row) - 0.5, -0.5), title=title)

@@ -102,8 +102,13 @@ def _temperature_axis(ax: Axes, temperatures: np.ndarray) -> None:
     if len(positive) == len(temperatures):
         ax.set_xscale("log")
     elif len(positive):
-        ax.set_xscale("symlog", linthresh=positive.min(), linscale=0.5)
-        ax.set_xlim(-0.1 * positive.min(), 1.3 * positive.max())
+        # The axis is linear from 0 to the first tick. In float32, 0.01 is just below its decade.
+        low, high = np.floor(np.log10([positive.min(), positive.max()]) + 1e-5).astype(int)
+        stride = (high - low) // 5 + 1
+        ticks = 10.0 ** np.arange(low, high + 1, stride)
+        ax.set_xscale("symlog", linthresh=ticks[0], linscale=0.7 * stride)
+        ax.set_xticks([0, *ticks])
+        ax.set_xlim(-0.1 * ticks[0], 1.3 * positive.max())
     ax.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
     ax.set_xlabel("temperature")
     tidy(ax)

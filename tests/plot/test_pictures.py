@@ -98,6 +98,26 @@ def test_states_with_no_geometry_get_values_and_a_table_of_the_policy(batch):
     assert texts(warm.get_yticklabels()) == list(model.actions)
 
 
+def test_long_labels_leave_room_for_the_picture(batch):
+    def names(count):
+        return [f"Waiting room of the outpatient department {i}" for i in range(count)]
+
+    model = cia.LabelledMDP.of(batch.mdp, names(batch.mdp.n_states), names(4))
+    ax = cia.plot.policy(batch, model)[0]
+    ax.figure.canvas.draw()
+    assert ax.get_position().height > 0.35
+    for ticks in texts(ax.get_xticklabels()), texts(ax.get_yticklabels()):
+        assert len(set(ticks)) == len(ticks)
+
+
+@pytest.mark.parametrize("least", [0.01, 0.03, 1e-9])
+def test_the_tick_at_temperature_0_stands_clear(least):
+    ax = cia.plot.boltzmann([1, 0], np.float32([0, least, 10]))
+    ax.figure.canvas.draw()
+    boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
+    assert boxes[0].x1 < boxes[1].x0
+
+
 def test_what_cannot_be_drawn_is_refused(batch):
     with pytest.raises(ValueError, match="has 2 panels, but got 1 axes"):
         cia.plot.grid_values(batch, GRIDWORLD, axes=plt.gca())
