@@ -17,6 +17,7 @@ from ..numerics.softmax import boltzmann, soft_maximum
 from ..planning.solution import ConvergenceError, Status
 from . import particles as filtering
 from .simulator import Simulator
+from .tabular import Tabular
 
 
 @record
@@ -82,6 +83,8 @@ def plan(
         checks.count("horizon", horizon, 1),
         checks.count("particles", particles, 1),
     )
+    if isinstance(model := getattr(step, "__self__", None), Tabular):
+        model.check(state, n_actions)
     dtype = checks.float_type(temperature, discount, *jax.tree.leaves(state))
     temperature = checks.checked("temperature", temperature, checks.POSITIVE, {}, dtype)
     discount = checks.checked("discount", discount, checks.FRACTION, {}, dtype)

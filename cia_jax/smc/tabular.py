@@ -1,11 +1,13 @@
 """A tabular model as a simulator, to check sampling against the exact backup."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ..model import checks
 from ..model.drawing import Urns, next_states
 from ..model.mdp import MDP
 from ..model.storage import Storage
@@ -31,20 +33,32 @@ class Tabular:
 
     @jax.jit
     def step(self, key: Array, state: Array, action: Array) -> tuple[Array, Array, Array]:
-        """Draws the next state, the reward and whether the episode ended."""
+        """Draws the next state, the reward and whether the episode ended.
+
+        The reward is NaN for a state or an action that the model does not have.
+        """
         first, stride, width = self.storage.find(state, action)
         uniform = jax.random.uniform(key, (1,), self.totals.dtype)
         slot = first + stride * Urns(self.totals, self.widest).draw(uniform, first, stride, width)
         reward = self.reward[action, state]
         if self.outcome_reward is not None:
             reward += self.outcome_reward[slot[0]]
-        reward = jnp.where((state >= 0) & (state < self.storage.n_states), reward, jnp.nan)
+        n_actions, n_states = self.reward.shape
+        exists = (state >= 0) & (state < n_states) & (action >= 0) & (action < n_actions)
+        reward = jnp.where(exists, reward, jnp.nan)
         return next_states(self.storage, slot)[0], reward, self.ends[slot[0]]
 
     @jax.jit
     def action_prior(self, state: Array) -> Array:
         """`[A]`: the weights that the exact backup gives the actions."""
         return self.weight[:, state]
+
+    def check(self, state: Any, n_actions: int) -> None:
+        """Raises `ValueError` for a plan that would ask `step` for what does not exist."""
+        if n_actions > len(self.reward):
+            raise ValueError(f"n_actions is {n_actions}, but the model has {len(self.reward)}")
+        if checks.is_known(state):
+            checks.indices("state", state, self.storage.n_states, [])
 
 
 def tabular(mdp: MDP, *, prior: str | None = None) -> Tabular:

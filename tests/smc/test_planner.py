@@ -133,3 +133,13 @@ def test_a_biased_gradient_is_refused():
 def test_bad_input_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         plan_walk(**{"step": walk(1.0)} | change)
+
+
+def test_a_tabular_simulator_has_only_its_own_states_and_actions():
+    step = cia.smc.tabular(cia.examples.gamble()).step
+    with pytest.raises(ValueError, match="n_actions is 3, but the model has 2"):
+        cia.smc.plan(KEY, step, 0, n_actions=3, horizon=1)
+    with pytest.raises(ValueError, match="state is 999"):
+        cia.smc.plan(KEY, step, 999, n_actions=2, horizon=1)
+    rewards = [step(KEY, *pair)[1] for pair in [(0, 0), (0, 2), (0, -1), (999, 0)]]
+    assert np.isnan(rewards).tolist() == [False, True, True, True]
