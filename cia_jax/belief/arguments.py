@@ -13,7 +13,6 @@ from ..model.mdp import MDP
 from ..numerics.failure import repair
 from ..planning.arguments import settings_of
 from ..planning.lanes import over_lanes
-from ..planning.plan import Plan
 from ..planning.problem import Problem, Settings
 
 MISSING = -1
@@ -35,12 +34,6 @@ def settings_for(mdp: MDP, others: tuple, **plan_options: Any) -> Settings:
     if dtype == settings.temperature.dtype:
         return settings
     return settings_of(dataclasses.replace(mdp, reward=mdp.reward.astype(dtype)), **plan_options)
-
-
-def require_plan(plan: Any) -> None:
-    """Raises `ValueError` unless `plan` is one."""
-    if not isinstance(plan, Plan):
-        raise ValueError(f"plan must be the result of solve, not {type(plan).__name__}")
 
 
 def distribution(name: str, x: Any, axes: dict[str, int], dtype: Any) -> Array:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from ..model import checks
 from ..numerics.softmax import finite_part
 from ..planning.backup import Backup
-from ..planning.plan import Plan, over_members
+from ..planning.plan import Plan, over_members, require_plan
 from ..planning.problem import Problem
 from ..planning.solution import Solution
 from . import arguments
@@ -27,7 +27,7 @@ def average_q(plan: Plan, belief: ArrayLike, *, step: int = 0) -> Decision:
         belief: `[..., S]`. Leading axes broadcast against the plan's.
         step: which step's Q to use, if the plan has a horizon.
     """
-    arguments.require_plan(plan)
+    require_plan(plan)
     step = checks.count("step", step, 0)
     if plan.horizon is not None and step >= plan.horizon:
         raise ValueError(f"step is {step}, but must be below the plan's horizon, {plan.horizon}")

@@ -17,7 +17,7 @@ from ..numerics.failure import nan_unless
 from ..numerics.records import record
 from ..numerics.softmax import boltzmann
 from ..planning.backup import Backup
-from ..planning.plan import Plan, over_members
+from ..planning.plan import Plan, over_members, require_plan
 from ..planning.problem import Problem
 from ..planning.solution import Solution
 from . import arguments
@@ -61,7 +61,7 @@ def infer_goal(
         throw: whether a failed plan, or a path that no plan explains, raises. If not, and always
             under a JAX transformation, the posteriors that depend on it are NaN.
     """
-    arguments.require_plan(plan)
+    require_plan(plan)
     mdp, members, dtype = plan.mdp, plan.batch_shape, plan.temperature.dtype
     if not members:
         raise ValueError("plan must be a batch, with one member for each goal")

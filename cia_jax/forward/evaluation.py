@@ -11,7 +11,7 @@ from ..numerics.pieces import each, largest, total
 from ..numerics.records import record
 from ..numerics.softmax import finite_part, scale, weigh
 from ..planning.backup import Backup, Choice
-from ..planning.plan import Plan, has_posterior, over_members
+from ..planning.plan import Plan, has_posterior, over_members, require_plan
 from ..planning.policy import Policy
 from ..planning.problem import Problem
 from ..planning.solution import Solution, Status
@@ -51,7 +51,7 @@ def evaluate(plan: Plan) -> Evaluation:
         believed = nan_unless(has_posterior(problem, solution) if exact else ok, returns[-1])
         return Evaluation(nan_unless(ok, returns[0]), nan_unless(ok, entropy), believed)
 
-    return over_members(kernel, plan)
+    return over_members(kernel, require_plan(plan))
 
 
 def _surprise(choice: Choice) -> Array:

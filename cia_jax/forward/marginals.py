@@ -9,7 +9,7 @@ from ..model.transitions import Transitions
 from ..numerics.failure import nan_unless
 from ..numerics.records import record
 from ..planning.backup import Backup
-from ..planning.plan import Plan, has_posterior, over_members, start_distribution
+from ..planning.plan import Plan, has_posterior, over_members, require_plan, start_distribution
 from ..planning.policy import Policy
 from ..planning.problem import Problem
 from ..planning.solution import Solution, Status
@@ -29,7 +29,7 @@ class Marginals:
 
 def occupancy(plan: Plan) -> Marginals:
     """Where the policy goes in the real dynamics, starting from `initial`."""
-    return _marginals(plan, False)
+    return _marginals(require_plan(plan), False)
 
 
 def posterior(plan: Plan) -> Marginals:
@@ -37,7 +37,7 @@ def posterior(plan: Plan) -> Marginals:
 
     The evidence bends the start and the dynamics as well as the choice of actions.
     """
-    plan.require_posterior("posterior")
+    require_plan(plan).require_posterior("posterior")
     return _marginals(plan, True)
 
 

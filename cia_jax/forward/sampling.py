@@ -17,7 +17,7 @@ from ..model.transitions import Transitions
 from ..numerics.records import is_traced, record
 from ..numerics.softmax import scale
 from ..planning.backup import Backup
-from ..planning.plan import Plan, over_members
+from ..planning.plan import Plan, over_members, require_plan
 from ..planning.policy import Policy
 from ..planning.problem import Problem
 from ..planning.solution import Solution
@@ -56,14 +56,14 @@ def rollout(key: Array, plan: Plan, episodes: int = 1000, steps: int | None = No
     `steps` defaults to the horizon. With none, it is enough for every episode to end or for the
     discount to fall below 1e-4, and must be given under `jit` or if that passes 10,000.
     """
-    return _sample(key, plan, episodes, steps, believed=False)
+    return _sample(key, require_plan(plan), episodes, steps, believed=False)
 
 
 def sample_posterior(
     key: Array, plan: Plan, episodes: int = 1000, steps: int | None = None
 ) -> Episodes:
     """Draws trajectories given that every step was optimal. Needs the exact backup."""
-    plan.require_posterior("sample_posterior")
+    require_plan(plan).require_posterior("sample_posterior")
     return _sample(key, plan, episodes, steps, believed=True)
 
 

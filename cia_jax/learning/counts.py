@@ -8,7 +8,7 @@ import numpy as np
 
 from ..forward.sampling import Episodes
 from ..model import checks
-from ..planning.plan import Plan
+from ..planning.plan import require_plan
 from .demonstrations import Demonstrations
 
 
@@ -49,8 +49,7 @@ class Counts(NamedTuple):
 
 def counts_for(plan: Any, demos: Demonstrations | Episodes) -> Counts:
     """Checks the demonstrations against the shape of a plan, and counts them."""
-    if not isinstance(plan, Plan):
-        raise ValueError(f"a plan from solve is needed, not {type(plan).__name__}")
+    require_plan(plan)
     demos = as_demonstrations(demos)
     sizes = {}
     if demos.task is not None and (plan.batch_shape or demos.task.any()):

@@ -9,6 +9,7 @@ import numpy as np
 
 from .objective import Objective, Point
 from .outcome import nats
+from .sensitivity import Sensitivity
 
 _MEMORY = 30
 _WINDOW = 20
@@ -27,14 +28,17 @@ def lbfgs(
     memory: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
     losses = deque([point.loss[0]], maxlen=_WINDOW + 1)
     for _ in range(max_iterations):
-        trial, blocked = _line_search(objective, point, -_precondition(point.gradient[0], memory))
+        if not memory:
+            diagonal = Sensitivity.at(objective, point).inverse
+        direction = -_precondition(point.gradient[0], memory, diagonal)
+        trial, blocked = _line_search(objective, point, direction)
         if trial is None:
             if not memory:
                 return point, not blocked
             memory.clear()
             continue
         step, turn = (trial.x - point.x)[0], (trial.gradient - point.gradient)[0]
-        if step @ turn > 1e-10 * np.linalg.norm(step) * np.linalg.norm(turn):
+        if step @ turn > 1e-10 * np.sqrt((step**2 / diagonal).sum() * (turn**2 @ diagonal)):
             memory.append((step, turn))
         point = trial
         report(point)
@@ -44,16 +48,16 @@ def lbfgs(
     return point, False
 
 
-def _precondition(gradient: np.ndarray, memory: deque) -> np.ndarray:
+def _precondition(gradient: np.ndarray, memory: deque, diagonal: np.ndarray) -> np.ndarray:
     """The gradient times the inverse Hessian that the remembered steps imply."""
     if not memory:
-        return 0.1 * gradient / max(float(np.linalg.norm(gradient)), 1e-300)
+        return 0.1 * diagonal * gradient
     x, shares = gradient.copy(), []
     for step, turn in reversed(memory):
         shares.append(step @ x / (step @ turn))
         x -= shares[-1] * turn
     step, turn = memory[-1]
-    x *= step @ turn / (turn @ turn)
+    x *= diagonal * (step @ turn) / (turn**2 @ diagonal)
     for step, turn in memory:
         x += (shares.pop() - turn @ x / (step @ turn)) * step
     return x

@@ -52,7 +52,7 @@ def log_policy_in(plan: Plan, where: dict[str, Array]) -> Array:
 
 def weighted_total(log_policy: Array, times: Array) -> Array:
     """`Σ times · log policy`, to which an action that was never taken adds nothing."""
-    return (times.astype(log_policy.dtype) * jnp.where(times > 0, log_policy, 0)).sum((-2, -1))
+    return (times.astype(log_policy.dtype) * jnp.where(times != 0, log_policy, 0)).sum((-2, -1))
 
 
 @jax.jit

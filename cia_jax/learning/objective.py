@@ -72,6 +72,8 @@ class Objective:
         groups: np.ndarray | None,
     ) -> Self:
         """`groups` gives the one parameter on which each task depends, if that is so."""
+        if penalty is not None and not callable(penalty):
+            raise ValueError("penalty must be a function, such as lambda w: 0.1 * (w**2).sum()")
 
         def both(vector: Array) -> tuple[Plan, Array | None]:
             params = parameters.shaped(parameters.values(vector))
@@ -137,6 +139,11 @@ class Objective:
         return self._point(
             x, *jax.tree.map(fetched, _slope(self.traceable(), self.parameters.rounded(x)))
         )
+
+    def gradient_for(self, x: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """`[n]`: the gradient if the counts were `times`, which may be negative."""
+        loss = Partial(_loss, self.program, self.counts.where, times)
+        return fetched(_slope(loss, self.parameters.rounded(x))[0]).astype(float)
 
     def curvature(self, x: np.ndarray) -> Point:
         """The loss with its first and second derivatives."""

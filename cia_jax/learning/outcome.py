@@ -7,6 +7,7 @@ import numpy as np
 
 from .geometry import Geometry
 from .objective import Objective, Point
+from .sensitivity import Sensitivity, squared_scores
 
 # A fit has converged once it is within 1% of a standard error of the optimum.
 NEAR = 1e-4
@@ -19,7 +20,10 @@ class Verdict(enum.Enum):
     UNBOUNDED = "the estimate has no finite optimum: the likelihood keeps rising along"
     SADDLE = "it stopped at a saddle point: start from other parameters"
     EDGE = "the likelihood rises up to the edge of the parameters that have a finite solution"
-    STALLED = "no step improves the fit, yet the gradient is not zero: try float64"
+    STALLED = (
+        "no step improves the fit, yet the gradient is not zero: try float64, and keep the model"
+        " and the penalty smooth"
+    )
     OUT_OF_ITERATIONS = "it ran out of iterations before reaching the optimum"
 
 
@@ -49,7 +53,7 @@ def judge(
     objective: Objective, point: Point, stride: np.ndarray, otherwise: list[Verdict]
 ) -> Outcome:
     """Examines the end of a search. `stride` is each block's last step that gained much."""
-    assert point.hessian is not None
+    assert point.hessian is not None and point.scores is not None
     shape, unit = Geometry.at(objective, point), nats(objective)
     arrived = shape.decrement(point.gradient) <= near(objective)
 
@@ -61,6 +65,10 @@ def judge(
     weakest = np.take_along_axis(shape.axes, loose.argmax(1)[:, None, None], 2)[..., 0]
     heading = np.where(stride.any(1, keepdims=True), stride, point.x) * shape.scale**2
     weakest *= np.where((weakest * heading).sum(1, keepdims=True) < 0, -1, 1)
+    # Newton's step vanishes at an optimum. On an asymptote it makes some choice e times rarer.
+    onward = shape.step(point.gradient, np.ones(len(stride)))[0]
+    rarer = np.abs(np.einsum("ran,rn->ra", point.scores, onward[objective.block])).max(1) > 0.3
+    stride = np.where(objective.by_block(rarer)[:, None] > 0, onward, stride)
     endless = arrived & stride.any(1)
     if endless.any():
         beyond = objective.curvature(point.x + 20 * stride * endless[:, None])
@@ -81,3 +89,23 @@ def judge(
 
     escape = np.where(loose.any(1, keepdims=True), weakest, stride)
     return Outcome(point, list(map(verdict, range(objective.n_blocks))), escape)
+
+
+def judge_by_gradients(
+    objective: Objective, point: Point, stride: np.ndarray, settled: bool
+) -> Outcome:
+    """`judge` for too many parameters for a Hessian. It looks along each parameter alone."""
+    moves, unit = Sensitivity.at(objective, point), nats(objective)[0]
+    information = squared_scores(objective, point, np.exp(point.log_policy)) + moves.penalty
+    # A parameter that only moves choices which never happen is tried further along its way.
+    onward = np.where(stride != 0, stride, point.x) * (information < 1e-3 * moves.behaviour)
+    if settled and onward.any():
+        rise = objective.slope(point.x + onward).loss - point.loss
+        if rise <= point.noise + NEAR * unit:
+            return Outcome(point, [Verdict.UNBOUNDED], onward)
+    # No finite parameters make every choice certain.
+    if not objective.penalised and point.loss[0] < 1e-2 * unit:
+        return Outcome(point, [Verdict.UNBOUNDED], stride)
+    if not moves.behaviour.any():
+        return Outcome(point, [Verdict.SADDLE], stride)
+    return Outcome(point, [Verdict.CONVERGED if settled else Verdict.OUT_OF_ITERATIONS], stride)

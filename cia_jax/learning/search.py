@@ -11,7 +11,7 @@ from . import descent
 from .likelihood import require_allowed
 from .newton import newton
 from .objective import Objective, Point
-from .outcome import Outcome, Verdict, judge, nats
+from .outcome import Outcome, Verdict, judge, judge_by_gradients
 
 # Newton's method costs two linear solves a parameter in each iteration, and L-BFGS one in all.
 NEWTON_PARAMETERS = 24
@@ -48,10 +48,7 @@ def search(
                 objective, objective.curvature(point.x), point.x - start, [late] * len(start)
             )
         settled = descent.has_settled(objective, point)
-    # No finite parameters make every choice certain.
-    certain = not objective.penalised and point.loss[0] < 1e-2 * nats(objective)[0]
-    verdict = Verdict.UNBOUNDED if certain else Verdict.CONVERGED if settled else late
-    return Outcome(point, [verdict], point.x - start)
+    return judge_by_gradients(objective, point, point.x - start, settled)
 
 
 def _feasible(

@@ -96,8 +96,10 @@ def normaliser(
     xs: Pieces, weights: Pieces | None, temperature: Array, tie: Array | None = None
 ) -> tuple[Array, Array]:
     """The peak and mass for `boltzmann`. At β = 0, all within `tie` of the largest count as it."""
+    # The peak keeps its derivative, which takes a large common part out of the others' exactly.
     peak = largest(xs)
-    peak = lax.stop_gradient(peak if tie is None else peak - jnp.where(temperature > 0, 0, tie))
+    if tie is not None:
+        peak -= lax.stop_gradient(jnp.where(temperature > 0, 0, tie))
     mass = total(_terms(xs, weights, temperature, peak))
     return peak, jnp.where(mass == 0, 1, mass)
 

@@ -30,9 +30,13 @@ def settings_of(
     risk: Any = None,
     tolerance: float | None = None,
     max_iterations: int | None = None,
+    **unknown: Any,
 ) -> Settings:
     """The arguments as arrays of one float type, or a `ValueError` that says what is wrong."""
     _require_model(mdp)
+    if unknown:
+        known_options = ", ".join(settings_of.__kwdefaults__ or ())
+        raise TypeError(f"there is no option {min(unknown)!r}; a plan's are {known_options}")
     if backup not in ("soft", "exact"):
         raise ValueError(f'backup is {backup!r}, but must be "soft" or "exact"')
     if risk is not None and backup == "exact":

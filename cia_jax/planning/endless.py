@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ..numerics.fixpoint import settle, settle_within
 from ..numerics.pieces import each, largest
+from ..numerics.primitives import anywhere
 from ..numerics.softmax import finite_part
 from .backup import Backup
+from .chain import Chain
 from .residual import Residual
 
 
@@ -120,3 +122,31 @@ def infinite(
     # To a cautious agent, a loop that it is likely but not sure to leave can be worth −inf too.
     losing = survey.trapped if centred.risk is None else survey.trapped | (centred.risk < 0)
     return grows, falling(centred, probe, rounding, among & losing, limit)
+
+
+def long_horizons(
+    backup: Backup, wanted: Array, dead: Array, size: Array, tolerance: float, budget: int
+) -> tuple[Array, Array, Array]:
+    """Values at a long horizon, the `wanted` states that needed them, and whether those settled.
+
+    The horizon doubles until every state that they can reach has settled or, if dead, has fallen.
+    """
+    last = jnp.where(backup.terminal, backup.terminal_value, backup.zeros)
+    anything = [(ok & ~backup.terminal).astype(size.dtype) for ok in backup.allowed]
+    reached = Chain.of(backup, backup.transitions, anything).following(wanted)
+    # Values that only ever rise at temperature 0 were never overshot, and may be slow to sweep.
+    climbs = (backup.temperature == 0) & (~reached | (backup.sweep(last) >= last)).all(0)
+    wanted, reached = wanted & ~climbs, reached & ~climbs
+    rounding = 4 * jnp.finfo(size.dtype).eps * size
+
+    def double(state: tuple) -> tuple:
+        horizon, value, _ = state
+        before, new = lax.fori_loop(
+            0, horizon, lambda _, x: (x[1], backup.sweep(x[1], precise=True)), (value, value)
+        )
+        still = (jnp.abs(new - before) <= rounding) & (jnp.abs(new - value) <= tolerance * size)
+        return 2 * horizon, new, (~reached | jnp.where(dead, new <= value, still)).all(0)
+
+    start = jnp.int32(4), last, ~reached.any(0)
+    end = lax.while_loop(lambda s: anywhere(~s[2]) & (s[0] <= budget // 2 + 4), double, start)
+    return end[1], wanted, end[2]

@@ -31,20 +31,20 @@ def raise_on_failure(
     where = ""
     if codes.ndim:
         temperature = np.broadcast_to(fetched(settings.temperature), codes.shape)[index]
-        where = (
-            f" for {np.count_nonzero(codes)} of {codes.size} members, first at"
-            f" {tuple(map(int, index))} with temperature {temperature:.4g}"
-        )
+        where = f" with temperature {temperature:.4g}"
+        if codes.size > 1:
+            count, first = np.count_nonzero(codes), tuple(map(int, index))
+            where = f" for {count} of {codes.size} members, first at {first}{where}"
     bound = np.inf if error_bound is None else fetched(error_bound)[index]
     reached = f" The error is at most {bound:.2g}." if np.isfinite(bound) else ""
     if code == Status.NO_FINITE_SOLUTION:
-        remedy = ', prior="uniform"' if method.prior == "counting" else ""
+        remedy = ", the uniform prior" if method.prior == "counting" else ""
         message = (
             f"no finite solution{where}: some states gain more the longer an episode lasts, so"
             f" their values grow without limit. Use a horizon, a discount below 1{remedy}, a lower"
             " temperature or a cost on each step."
         )
-    elif code == Status.OUT_OF_ITERATIONS:
+    elif code == Status.OUT_OF_ITERATIONS and not _discount_is_lost(settings):
         message = (
             f"out of iterations{where}: {method.max_iterations:,} backups did not converge."
             f"{reached} Raise max_iterations, or use a horizon or a lower discount."
@@ -58,3 +58,10 @@ def raise_on_failure(
             f"out of precision{where}: {dtype} cannot resolve the values.{reached} Use {remedy}."
         )
     raise ConvergenceError(message, code)
+
+
+def _discount_is_lost(settings: Settings) -> bool:
+    """Whether a discount below 1 was rounded to 1."""
+    if settings.discount is None or settings.leak is None:
+        return False
+    return bool(((fetched(settings.discount) == 1) & (fetched(settings.leak) > 0)).any())

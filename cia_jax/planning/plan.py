@@ -131,6 +131,13 @@ class Plan:
         return f"Plan({self.backup} backup, {self.prior} prior, {reach}{batch}, {self.mdp!r})"
 
 
+def require_plan(plan: Any) -> Plan:
+    """Raises `ValueError` for anything else, such as the model that was to be solved."""
+    if not isinstance(plan, Plan):
+        raise ValueError(f"plan must be the result of solve, not {type(plan).__name__}")
+    return plan
+
+
 def over_members(kernel: Callable, plan: Plan, *tables: Any) -> Any:
     """`kernel(problem, solution, *tables)` over a plan's lanes. Tables have its full batch shape.
 

@@ -39,6 +39,9 @@ class _Lanes(NamedTuple):
     """The smallest residual so far."""
     polished: Array
     survey: endless.Survey
+    replayed: Array
+    pinned: Array
+    """`[S, L]`: states whose values were taken from a replay, and must stay."""
 
 
 def solve(problem: Problem) -> Solution:
@@ -61,13 +64,15 @@ def solve(problem: Problem) -> Solution:
         least=zero + jnp.inf,
         polished=count,
         survey=endless.Survey(dead, none, none[0], none[0]),
+        replayed=none[0],
+        pinned=none,
     )
 
     def advance(state: tuple[_Lanes, Array]) -> tuple[_Lanes, Array]:
         lanes, sweeps = state
         running = lanes.status == RUNNING
         new = _round(backup, method, lanes, sweeps)
-        slow = anywhere((new.status == RUNNING) & running & (new.least > lanes.least / 4))
+        slow = anywhere((new.status == RUNNING) & running & (new.least >= lanes.least / 4))
         new = jax.tree.map(lambda new, old: jnp.where(running, new, old), new, lanes)
         return new, jnp.minimum(
             jnp.where(slow, sweeps + 1 + sweeps // 3, sweeps), method.max_iterations // 4 + 1
@@ -105,9 +110,9 @@ def _round(backup: Backup, method: Method, lanes: _Lanes, sweeps: Array) -> _Lan
     now = residual(backup, centred, offset, relative)
     idle = jnp.zeros_like(survey.dead)
     if method.undiscounted:
-        # Where an episode never ends and nothing changes, the value stays where the sweeps left it.
+        # Where an episode never ends and nothing changes, any value is a fixed point.
         still = (jnp.abs(now.change) <= 4 * now.rounding) & (survey.trapped | survey.lingers)
-        idle = ~now.chain.leading_to(~still | (now.chain.leak > 0))
+        idle = ~now.chain.leading_to(~(still | lanes.pinned) | (now.chain.leak > 0))
         now = now._replace(chain=now.chain.stopped(idle), change=jnp.where(idle, 0, now.change))
 
     progress = Progress.of(now, method, lanes.steps, lanes.least, lanes.polished)
@@ -133,7 +138,7 @@ def _round(backup: Backup, method: Method, lanes: _Lanes, sweeps: Array) -> _Lan
     moved = lax.fori_loop(0, sweeps, lambda _, x: centred.sweep(x, precise=True), moved)
     measured = error / progress.doubt
     steps = jnp.where(progress.finishing & jnp.isfinite(measured), measured, progress.steps)
-    return _Lanes(
+    new = lanes._replace(
         offset=offset,
         relative=jnp.where(going, jnp.where(doomed, -jnp.inf, moved), relative),
         status=status,
@@ -146,6 +151,36 @@ def _round(backup: Backup, method: Method, lanes: _Lanes, sweeps: Array) -> _Lan
         least=jnp.minimum(lanes.least, jnp.abs(now.change).max(0)),
         polished=jnp.where(progress.close, lanes.polished + 1, 0),
         survey=survey,
+    )
+    if not method.undiscounted:
+        return new
+    # Of many fixed points, only sweeps from 0 tell which one longer horizons approach. An agent
+    # that can wait for nothing may also enter a trap just before the horizon.
+    unsure = idle | (survey.lingers & survey.dead.any(0) & ~survey.dead)
+    unsure &= (status == Status.CONVERGED) & (lanes.status == RUNNING) & ~lanes.replayed
+    return lax.cond(
+        anywhere(unsure), lambda: _replay(backup, method, new, unsure, idle, progress), lambda: new
+    )
+
+
+def _replay(
+    backup: Backup, method: Method, lanes: _Lanes, unsure: Array, idle: Array, progress: Progress
+) -> _Lanes:
+    """Starts again from the limit of longer horizons, in lanes where that is somewhere else."""
+    dead, allowed = lanes.survey.dead, progress.tolerance * progress.size
+    limit, unsure, found = endless.long_horizons(
+        backup, unsure, dead, progress.size, progress.tolerance, method.max_iterations
+    )
+    again = (unsure & (jnp.abs(limit - lanes.offset - lanes.relative) > 4 * allowed)).any(0)
+    status = jnp.where(found, jnp.where(again, RUNNING, lanes.status), Status.OUT_OF_ITERATIONS)
+    return lanes._replace(
+        offset=jnp.where(again, 0, lanes.offset),
+        relative=jnp.where(again & ~dead, limit, lanes.relative),
+        status=status.astype(jnp.int32),
+        error=jnp.where(found, lanes.error, jnp.inf),
+        least=jnp.where(again, jnp.inf, lanes.least),
+        replayed=lanes.replayed | again,
+        pinned=lanes.pinned | (again & idle),
     )
 
 

@@ -199,3 +199,30 @@ def test_a_model_that_closes_over_new_values_is_not_stale():
     np.testing.assert_allclose(
         cia.fit_model(model, 1.0, chosen(75, 25)).params, 2 * first, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("size", [30, 70])
+def test_many_weights_in_any_units_and_one_with_no_optimum(size):
+    mdp = cia.MDP.from_dense(np.ones((size, 2, size)) / size)
+    units, weight = np.geomspace(1e-4, 1e5, size), np.tile([10.0, 30.0], size)
+    features = np.stack([np.zeros((size, size)), np.diag(units)], 1)
+
+    def fit():
+        demos = cia.Demonstrations(*np.indices((size, 2)).reshape(2, -1), weight=weight)
+        return cia.fit_reward(mdp, features, demos, horizon=1)
+
+    result = fit()
+    assert result.converged
+    np.testing.assert_allclose(result.params * units, np.log(3), rtol=1e-3)
+    weight[0] = 0
+    assert "no finite optimum: the likelihood keeps rising along +weight[0]" in fit().message
+
+
+def test_a_large_constant_in_a_feature_leaves_the_errors_alone():
+    mdp, rng = cia.examples.random_mdp(8, 3), np.random.default_rng(0)
+    features = rng.normal(size=(8, 3, 5))
+    demos = cia.Demonstrations(*np.indices((8, 3)).reshape(2, -1), weight=rng.integers(5, 50, 24))
+    fits = [
+        cia.fit_reward(mdp, features + c * np.eye(5)[0], demos, discount=0.99) for c in (0, 500)
+    ]
+    np.testing.assert_allclose(*(fit.standard_errors() for fit in fits), rtol=5e-3)

@@ -39,6 +39,21 @@ FINITE = {
         [1],
     ),
     "a tiny cost of waiting": ([(0, 0, 0, 1, -1e-6), (0, 1, END, 1, -100)], 0, [-100]),
+    "a trap that pays on entry": (
+        [(0, 0, 0, 1, 0), (0, 1, 1, 1, 1), (1, 0, 1, 1, -1)],
+        1,
+        [np.log(1 + np.e / (1 - 1 / np.e)), -INF],
+    ),
+    "the same trap, and an exit": (
+        [(0, 0, 0, 1, 0), (0, 1, 1, 1, 1), (1, 0, 1, 1, -1), (2, 0, 0, 1, 0), (2, 1, END, 1, 0.5)],
+        0,
+        [1, -INF, 1],
+    ),
+    "a loop whose mean is 0": (
+        [(0, 0, 1, 1, 1), (1, 0, 0, 0.5, -0.5), (1, 0, 1, 0.5, -0.5)],
+        1,
+        [2 / 3, -1 / 3],
+    ),
     "a bill that the horizon cuts off": (
         [(0, 0, 0, 1, 0), (0, 1, 1, 1, 1), (1, 0, END, 1, -2)],
         0,
@@ -69,9 +84,28 @@ def test_growth_is_shown(name, dtype):
         solve(*GROWING[name])
 
 
-def test_a_cycle_with_no_limit_is_not_called_infinite(dtype):
-    plan = solve([(0, 0, 1, 1, 1), (1, 0, 0, 1, -1)], 0, throw=False)
-    assert plan.status == cia.Status.OUT_OF_ITERATIONS
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_cycle_with_no_limit_is_neither_solved_nor_infinite(temperature, dtype):
+    plan = solve([(0, 0, 1, 1, 1), (1, 0, 0, 1, -1)], temperature, throw=False)
+    assert plan.status in (cia.Status.OUT_OF_ITERATIONS, cia.Status.OUT_OF_PRECISION)
+    assert temperature or plan.status == cia.Status.OUT_OF_ITERATIONS
+
+
+def test_waiting_is_averaged_with_a_round_trip_that_costs_nothing(dtype):
+    rows = [(0, 0, 0, 1, 0), (0, 1, 1, 1, -1), (1, 0, 0, 1, 1), (1, 1, 1, 1, 0)]
+    first = np.log((1 + 1 / np.e) / 2)
+    np.testing.assert_allclose(
+        solve(rows, 1, prior="uniform").value[:2], [first, first + 1], rtol=1e-5
+    )
+
+
+def test_long_shortest_paths_converge_once_the_residual_is_0():
+    size = 400
+    state = np.arange(1, size)
+    mdp = cia.MDP.from_edges(
+        state, 0 * state, state - 1, reward=-np.ones((size, 1)), terminal=np.arange(size) == 0
+    )
+    np.testing.assert_array_equal(cia.solve(mdp, temperature=0, discount=1).value, -np.arange(size))
 
 
 def test_an_episode_that_never_ends_has_infinite_visits():

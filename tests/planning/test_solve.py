@@ -139,3 +139,14 @@ def test_offsets_keep_the_policy_and_huge_penalties_keep_the_values():
     )
     assert np.abs(plan.policy[0] - plan.policy[1]).max() < 1e-3
     close(plan.value[2, 199, 1], -1 + 0.1 * np.log(0.25), np.float32)
+
+
+@pytest.mark.parametrize("function", [cia.evaluate, cia.occupancy, cia.posterior])
+def test_a_model_is_not_a_plan(function):
+    with pytest.raises(ValueError, match="plan must be the result of solve, not MDP"):
+        function(cia.examples.gamble())
+
+
+def test_a_mistyped_option_is_named():
+    with pytest.raises(TypeError, match=r"no option 'horizn'.*horizon"):
+        cia.sweep(cia.examples.gamble(), [1], horizn=1)
