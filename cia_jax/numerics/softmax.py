@@ -43,6 +43,7 @@ def _ratio(x: Array, peak: Array, temperature: Array, *, ties: bool = False) -> 
     limits = jnp.finfo(x.dtype)
     huge, warm = float(limits.max) ** 0.49, temperature > 0
     gap = jnp.maximum(x - jnp.maximum(peak, limits.min), -huge)
+    gap = jnp.where(warm, gap, lax.stop_gradient(gap))  # Or its tangent could overflow.
     coldness = jnp.where(warm, 1 / jnp.maximum(temperature, 1 / huge), huge**2)
     if ties:
         coldness = jnp.where(gap >= 0, coldness * warm, coldness)

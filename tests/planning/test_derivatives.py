@@ -144,6 +144,17 @@ def test_tied_actions_share_the_gradient_at_temperature_0():
     close(slopes[1], np.log(2))
 
 
+def test_large_tangents_do_not_overflow_at_temperature_0():
+    def figures(reward):
+        mdp, options = go_to("edges", reward), {"temperature": 0.0, "horizon": 1}
+        return cia.solve(mdp, **options).policy[0, 0], cia.start_value(mdp, **options)[0]
+
+    reward = jnp.array([[2.0, 1], [0, 0]])
+    policy, value = jax.jit(lambda r: jax.jvp(figures, [r], [1e12 * r])[1])(reward)
+    close(policy, [0, 0])
+    close(value, 2e12)
+
+
 def test_a_failed_member_spoils_only_what_depends_on_it():
     @jax.jit
     def slopes(stay):
