@@ -11,6 +11,8 @@ from .sensitivity import Sensitivity, squared_scores
 
 # A fit has converged once it is within 1% of a standard error of the optimum.
 NEAR = 1e-4
+# With less than this share of its effect on likely choices, a parameter may be on an asymptote.
+_SATURATED = 1e-3
 
 
 class Verdict(enum.Enum):
@@ -69,6 +71,14 @@ def judge(
     onward = shape.step(point.gradient, np.ones(len(stride)))[0]
     rarer = np.abs(np.einsum("ran,rn->ra", point.scores, onward[objective.block])).max(1) > 0.3
     stride = np.where(objective.by_block(rarer)[:, None] > 0, onward, stride)
+    # Once a probability rounds to 1 there is no step, and only the scores show the way.
+    visits = objective.counts.times.sum(1, keepdims=True)
+    information, behaviour = (
+        np.diagonal(objective.gram(point.scores, visits * weight), 0, 1, 2)
+        for weight in (np.exp(point.log_policy), 1 / (1 - point.log_policy) ** 2)
+    )
+    saturated = point.x * (information < _SATURATED * behaviour)
+    stride = np.where(stride.any(1, keepdims=True), stride, saturated)
     endless = arrived & stride.any(1)
     if endless.any():
         beyond = objective.curvature(point.x + 20 * stride * endless[:, None])
@@ -98,7 +108,7 @@ def judge_by_gradients(
     moves, unit = Sensitivity.at(objective, point), nats(objective)[0]
     information = squared_scores(objective, point, np.exp(point.log_policy)) + moves.penalty
     # A parameter that only moves choices which never happen is tried further along its way.
-    onward = np.where(stride != 0, stride, point.x) * (information < 1e-3 * moves.behaviour)
+    onward = np.where(stride != 0, stride, point.x) * (information < _SATURATED * moves.behaviour)
     if settled and onward.any():
         rise = objective.slope(point.x + onward).loss - point.loss
         if rise <= point.noise + NEAR * unit:
