@@ -22,7 +22,7 @@ WORKLOADS = {
     "many-models": sweeps.many_models,
     "gradient": sweeps.gradient,
     "single-tiny": functools.partial(sweeps.single, 5, 140),
-    "single-large": functools.partial(sweeps.single, 512, 50),
+    "single-large": functools.partial(sweeps.single, 500, 50),
     "hard": hard.hard,
 }
 FITS = {"bus-fit": fits.bus_fit, "route-fit": fits.route_fit}

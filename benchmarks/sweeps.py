@@ -16,14 +16,14 @@ def temperatures(count):
     return np.geomspace(0.01, 10, count, dtype=np.float32)
 
 
-def grid(side=128):
+def grid(side=122):
     """The model, and its arrays as plain JAX takes them."""
     mdp = cia.examples.random_grid(side, side)
     return mdp, (cia.Grid.open(side, side).successors(0.2)[0], mdp.probability, mdp.reward)
 
 
 def sweep(backup):
-    (mdp, arrays), heat = grid(128 if ON_CPU else 512), temperatures(64 if ON_CPU else 128)
+    (mdp, arrays), heat = grid(122 if ON_CPU else 500), temperatures(56 if ON_CPU else 120)
 
     def ours(mdp, t):
         return cia.solve(mdp, temperature=t, horizon=HORIZON, backup=backup).value
@@ -42,7 +42,7 @@ def sweep(backup):
 
 
 def gradient():
-    (mdp, (*arrays, _)), heat = grid(128 if ON_CPU else 256), temperatures(64 if ON_CPU else 128)
+    (mdp, (*arrays, _)), heat = grid(122 if ON_CPU else 250), temperatures(56 if ON_CPU else 120)
 
     def ours(reward, mdp, t):
         return cia.solve(mdp.replace(reward=reward), temperature=t, horizon=HORIZON).value.sum()
@@ -62,7 +62,7 @@ def gradient():
 
 
 def dense_exact():
-    mdp, heat = cia.examples.random_mdp(512 if ON_CPU else 2048, 8), temperatures(64)
+    mdp, heat = cia.examples.random_mdp(500 if ON_CPU else 2000, 8), temperatures(56)
 
     def ours(mdp, t):
         return cia.solve(mdp, temperature=t, horizon=20, backup="exact").value
@@ -82,7 +82,7 @@ def dense_exact():
 
 
 def many_models():
-    mdp, heat = cia.examples.random_mdp(25, 4, batch=256 if ON_CPU else 8192), temperatures(32)
+    mdp, heat = cia.examples.random_mdp(25, 4, batch=250 if ON_CPU else 8000), temperatures(30)
 
     def ours(mdp, t):
         return cia.solve(mdp, temperature=t, horizon=140).value
