@@ -1,7 +1,6 @@
 """The planning problem that a command line describes."""
 
-import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +12,6 @@ import numpy as np
 from ..io.labelled import LabelledMDP
 from ..io.text import listed
 from ..model.mdp import MDP
-from ..planning.plan import Plan
 from . import parsing, sources, terminal
 from .options import Options
 
@@ -94,19 +92,6 @@ class Problem:
         if len(self.backups) > 1:
             raise ValueError(f"{command} takes --backup soft or --backup exact, not both")
         return float(self.temperatures[0]), self.settings(self.backups[0])
-
-    def warn_if_endless(self, plans: Iterable[Plan]) -> None:
-        """Looping at no cost is worth 0 to the solver, which beats any costly way to the end."""
-        flags = [plan.solution.endless for plan in plans]
-        if any(flag is not None and np.asarray(flag).any() for flag in flags):
-            is_network = "link_constant" in self.model.features
-            example = ", as with --weights link_constant=-0.001" if is_network else ""
-            warnings.warn(
-                "some episodes never end: the policy loops for ever at no cost, which is worth 0, "
-                "so values need not be those of reaching an end. To make episodes end, give each "
-                f"step a small cost{example}",
-                stacklevel=1,
-            )
 
     @property
     def caption(self) -> str:

@@ -20,7 +20,6 @@ def run(options: Simulate) -> None:
     problem.describe()
     with terminal.progress("simulating"):
         plan = cia.solve(problem.mdp, temperature=temperature, **settings)
-        problem.warn_if_endless([plan])
         key, steps = jax.random.key(options.seed), options.steps or problem.steps
         episodes = cia.rollout(key, plan, episodes=options.episodes, steps=steps)
         choices = cia.choices_table(problem.model, episodes)

@@ -23,7 +23,6 @@ def run(options: Solve) -> None:
             for backup in problem.backups
         ]
     _show(problem, plans)
-    problem.warn_if_endless(plans)
     outputs.save(
         options,
         lambda: _table(problem, plans),

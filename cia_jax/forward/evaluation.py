@@ -16,7 +16,6 @@ from ..planning.policy import Policy
 from ..planning.problem import Problem
 from ..planning.solution import Solution, Status
 from ..planning.stages import Stage, walk
-from ..planning.sums import expected_sum
 
 
 @record
@@ -91,23 +90,21 @@ def _finite(problem: Problem, solution: Solution, beliefs: list[bool]) -> list[A
 
 
 def _stationary(problem: Problem, solution: Solution, beliefs: list[bool]) -> list[Array]:
-    plan = Policy.of(Backup.of(problem), solution)
+    plan = Policy.of(problem, solution)
 
-    def summed(source: Array, believed: bool) -> Array:
-        chain, recurrent = plan.chain(believed)
-        sums = expected_sum(
-            chain, jnp.where(recurrent, 0, finite_part(source)), problem.method.max_iterations
-        )
-        falls = plan.for_ever(believed, lambda c: c.leading_to(recurrent & (source < 0)))
-        rises = plan.for_ever(believed, lambda c: c.leading_to(recurrent & (source > 0)))
-        sums += jnp.where(rises, jnp.inf, 0) + jnp.where(falls, -jnp.inf, 0)
+    def summed(sources: list[Array], believed: bool) -> list[Array]:
+        source = jnp.where(plan.resting, 0, jnp.stack(sources))
+        # Side by side, the sums share each factorisation and each pass over the policy.
+        rest, level = jax.vmap(lambda b: plan.expected_sum(b, believed))(finite_part(source))
         # Only an optimist or a gambler walks into a dead end from a state of finite value.
-        ruined = source == -jnp.inf
+        ruined = source[-1] == -jnp.inf
         if not plan.plain.averages:
-            ruined = lax.stop_gradient(chain).leading_to(ruined)
-        return jnp.where(ruined, -jnp.inf, sums)
+            ruined = lax.stop_gradient(plan.chain(believed)).leading_to(ruined)
+        *others, returns = rest + level[:, None]
+        return [*others, jnp.where(ruined, -jnp.inf, returns)]
 
     def earned(believed: bool) -> Array:
-        return _earned(plan.plain, plan.whole_chain(believed).transitions, plan.choice, None)
+        return _earned(plan.plain, plan.dynamics(believed), plan.choice, None)
 
-    return [summed(_surprise(plan.choice), False), *(summed(earned(b), b) for b in beliefs)]
+    real = summed([_surprise(plan.choice), earned(False)], False)
+    return real + (summed([earned(True)], True) if any(beliefs) else [])

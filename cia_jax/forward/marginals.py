@@ -8,13 +8,11 @@ from ..model.storage import Actions
 from ..model.transitions import Transitions
 from ..numerics.failure import nan_unless
 from ..numerics.records import record
-from ..planning.backup import Backup
 from ..planning.plan import Plan, has_posterior, over_members, require_plan, start_distribution
 from ..planning.policy import Policy
 from ..planning.problem import Problem
 from ..planning.solution import Solution, Status
 from ..planning.stages import Stage, walk
-from ..planning.sums import expected_visits
 
 
 @record
@@ -78,16 +76,10 @@ def _probabilities(problem: Problem, solution: Solution, start: Array, believed:
 
 
 def _visits(problem: Problem, solution: Solution, start: Array, believed: bool) -> Marginals:
-    plan = Policy.of(Backup.of(problem), solution)
-    chain, recurrent = plan.chain(believed)
-    visits = expected_visits(chain, start, problem.method.max_iterations)
-    # An iterative solve leaves rounding of either sign where nothing arrives.
+    plan = Policy.of(problem, solution)
+    chain, visits = plan.chain(believed), plan.expected_visits(start, believed)
+    # Rounding can take either sign where next to nothing arrives.
     visits -= jax.lax.stop_gradient(jnp.minimum(visits, 0))
     state = visits + _ended(chain.transitions, [flow * visits for flow in chain.flow])
-    state_action = jnp.concatenate([visits * policy for policy in plan.choice.policy])
-    if solution.endless is not None:
-        for_ever = plan.for_ever(believed, lambda chain: recurrent & chain.following(start > 0))
-        state = jnp.where(for_ever, jnp.inf, state)
-        taken = jnp.concatenate(plan.choice.policy) > 0
-        state_action = jnp.where(for_ever & taken, jnp.inf, state_action)
-    return Marginals(state.T, state_action.T)
+    acting = jnp.where(plan.resting, 0, visits)
+    return Marginals(state.T, jnp.concatenate([acting * p for p in plan.choice.policy]).T)

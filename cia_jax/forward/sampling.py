@@ -166,7 +166,10 @@ class _World(NamedTuple):
 @jax.jit(static_argnums=(2, 3, 4))
 def _episodes(key: Array, plan: Plan, episodes: int, steps: int, believed: bool) -> Episodes:
     def kernel(problem: Problem, solution: Solution, uniforms: Array) -> Episodes:
-        world = _World(problem, Backup.of(problem), jnp.moveaxis(uniforms, 0, -1))
+        backup = Backup.of(problem)
+        if solution.resting is not None:
+            backup = backup.holding(solution.resting.T, 0)
+        world = _World(problem, backup, jnp.moveaxis(uniforms, 0, -1))
         walkers, first = world.begin(solution, believed)
 
         def visit(walkers: _Walkers, at: Stage) -> tuple:
@@ -174,8 +177,8 @@ def _episodes(key: Array, plan: Plan, episodes: int, steps: int, believed: bool)
             return world.stepper(at.choice.policy, dynamics)(walkers, at.step)
 
         if plan.horizon is None:
-            policy = Policy.of(world.backup, solution)
-            advance = world.stepper(policy.choice.policy, policy.whole_chain(believed).transitions)
+            policy = Policy.of(problem, solution)
+            advance = world.stepper(policy.choice.policy, policy.dynamics(believed))
             walkers, rows = lax.scan(advance, walkers, jnp.arange(steps))
             state, action, reward = (x.T for x in rows)
         else:

@@ -149,7 +149,9 @@ class LabelledMDP:
             closed = np.zeros(goal.shape[:-1] + self.slots.shape, dtype=bool)
             closed[..., network.tail, network.action] = ~network.open_links(terminal)
             changes["reward"] = np.where(closed, -np.inf, self.mdp.reward)
-        return replace(self, mdp=self.mdp.replace(**changes))
+        # On a map or network, a place with no route to the goal is no place to rest.
+        can_rest = self.mdp.can_rest and self.layout is None
+        return replace(self, mdp=replace(self.mdp.replace(**changes), can_rest=can_rest))
 
     def _mask(self, labels: Iterable[object]) -> np.ndarray:
         if not (states := [self.state(label) for label in labels]):

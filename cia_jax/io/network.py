@@ -19,16 +19,6 @@ class Network:
         """`[..., E]`: false for the links into a zone that is not a `goal`, `[..., S]`."""
         return (self.through | goal)[..., self.head]
 
-    def on_cycles(self, links: np.ndarray) -> np.ndarray:
-        """`[E]`: true for those of `links` that a route can go round, using no others."""
-        from scipy.sparse import coo_array, csgraph
-
-        usable, n_nodes = links & self.through[self.head], len(self.through)
-        ends = self.tail[usable].astype(np.int32), self.head[usable].astype(np.int32)
-        graph = coo_array((np.ones(usable.sum()), ends), shape=(n_nodes, n_nodes))
-        _, component = csgraph.connected_components(graph.tocsr(), connection="strong")
-        return usable & (component[self.tail] == component[self.head])
-
     def reaching(self, goal: np.ndarray) -> np.ndarray:
         """`[S]`: true for the nodes with a route to some `goal` node."""
         from scipy.sparse import coo_array, csgraph

@@ -1,13 +1,11 @@
 """Road networks in the TNTP format."""
 
 import re
-import warnings
 from pathlib import Path
 
 import numpy as np
 
 from .labelled import LabelledMDP
-from .network import Network
 from .routes import route_model
 from .table import Table
 from .text import listed, name_key, quoted, read_lines
@@ -59,14 +57,6 @@ def read_tntp(
         through=numbers >= metadata.get("firstthrunode", 0),
         position=None if nodes is None else _read_positions(nodes, numbers),
     )
-    assert isinstance(model.layout, Network)
-    if cost is not None and (free := model.layout.on_cycles(attributes[cost] == 0)).any():
-        warnings.warn(
-            f"{table.place(int(free.argmax()), cost)}: this link is on a cycle that costs nothing "
-            f"({free.sum():,} links are), so undiscounted values need not be shortest paths; "
-            'give each step a small cost, as with weighted({"link_constant": -0.001})',
-            stacklevel=2,
-        )
     return model if goal is None else model.with_goal(goal)
 
 

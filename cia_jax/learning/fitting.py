@@ -18,7 +18,6 @@ from .counts import as_demonstrations
 from .demonstrations import Demonstrations
 from .fit import Fit
 from .objective import Objective
-from .outcome import Verdict
 from .parameters import Parameters
 from .progress import Progress, Show
 from .search import search
@@ -162,8 +161,6 @@ def _fit(
     try:
         start = start.reshape(objective.n_blocks, -1)
         outcome = search(objective, start, safer, optimizer, max_iterations, progress)
-        if set(outcome.verdicts) != {Verdict.CONVERGED} and objective.widened():
-            outcome = search(objective, outcome.point.x, safer, optimizer, max_iterations, progress)
     finally:
         progress.close()
     return Fit(objective, outcome, progress.history)

@@ -17,7 +17,6 @@ from jax.tree_util import Partial
 from ..model.memory import require_memory
 from ..numerics.devices import everywhere, fetched
 from ..numerics.programs import Program
-from ..planning import goals
 from ..planning.plan import Plan
 from .counts import Counts, counts_for
 from .likelihood import at_situations, log_policy_in, weighted_total
@@ -57,10 +56,6 @@ class Objective:
     n_blocks: int
     penalised: bool
     eps: float
-    retrace: Callable[[], Program] | None
-    """Gives the program with the general solver, while `program` is without it."""
-    declined: bool = False
-    """Whether some point seemed to have no solution only for want of that solver."""
 
     @classmethod
     def of(
@@ -81,8 +76,7 @@ class Objective:
 
         size = len(parameters.names)
         like = jax.ShapeDtypeStruct((size,), parameters.dtype)
-        with goals.alone(True):
-            program, (plan, cost) = Program.trace(both, like)
+        program, (plan, cost) = Program.trace(both, like)
         counts = counts_for(plan, demos)
         if plan.batch_shape and "task" not in counts.where:
             raise ValueError(
@@ -94,23 +88,7 @@ class Objective:
         block = np.zeros(len(counts.times), int) if groups is None else groups[counts.where["task"]]
         eps = max(float(np.finfo(t).eps) for t in (parameters.dtype, plan.temperature.dtype))
         n_blocks = 1 if groups is None else size
-        return cls(
-            program,
-            parameters,
-            counts,
-            block,
-            n_blocks,
-            cost is not None,
-            eps,
-            lambda: Program.trace(both, like)[0],
-        )
-
-    def widened(self) -> bool:
-        """Brings in the general solver if it has been missed, and says whether it did."""
-        if not self.declined or self.retrace is None:
-            return False
-        self.program, self.retrace = self.retrace(), None
-        return True
+        return cls(program, parameters, counts, block, n_blocks, cost is not None, eps)
 
     def by_block(self, x: np.ndarray) -> np.ndarray:
         """Sums one number for each situation."""
@@ -165,10 +143,7 @@ class Objective:
             swing=swing,
         )
 
-    def _point(
-        self, x: np.ndarray, gradient: Any, log_policy: Any, _: Any, cost: Any, declined: Any
-    ) -> Point:
-        self.declined |= bool(declined)
+    def _point(self, x: np.ndarray, gradient: Any, log_policy: Any, _: Any, cost: Any) -> Point:
         # Summed here, in float64, so that float32 can still compare two nearby points.
         times, log_policy, cost = self.counts.times, log_policy.astype(float), float(cost or 0)
         terms = times * np.where(times > 0, log_policy, 0)
@@ -197,8 +172,7 @@ def _loss(program: Program, where: dict, times: Array, vector: Array) -> tuple[A
     message = at_situations(plan.solution.relative[..., None], where)[:, 0]
     message /= temperature[where["task"]] if "task" in where else temperature
     total = -weighted_total(log_policy, times)
-    declined = (plan.status == goals.DECLINED).any()
-    return total if cost is None else total + cost, (log_policy, message, cost, declined)
+    return total if cost is None else total + cost, (log_policy, message, cost)
 
 
 @jax.jit

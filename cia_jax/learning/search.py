@@ -58,8 +58,6 @@ def _feasible(
     safer: np.ndarray | None,
 ) -> Point:
     point, candidates = evaluate(start), _candidates(start, safer)
-    if objective.widened():
-        point = evaluate(start)
     while not np.isfinite(point.loss).all():
         if (point.log_likelihood == -np.inf).any():
             require_allowed(objective.plan(point.x), objective.counts)

@@ -12,6 +12,7 @@ from ..numerics.records import record, static
 from . import checks, layout
 from .layout import Layout
 from .memory import require_memory
+from .schedule import Schedule, schedule_of
 
 # Index tables are int32, and padding can double them.
 MAX_OUTCOMES = 2**29
@@ -44,6 +45,9 @@ class MDP:
     n_states: int = static()
     n_actions: int = static()
     outcome_axes: tuple[tuple[str, int], ...] = static()
+    schedule: Schedule | None = None
+    can_rest: bool = static(default=True)
+    """Whether, with no discount, resting for ever counts as an end where no other can be reached."""
 
     @classmethod
     def from_dense(
@@ -230,6 +234,8 @@ class MDP:
                     )
         changed = dataclasses.replace(self, **fields)
         checks.batch_shape(changed.batch_shapes())
+        if "terminal" in fields:
+            changed = dataclasses.replace(changed, schedule=schedule_of(changed))
         return changed
 
     @property

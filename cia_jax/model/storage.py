@@ -4,8 +4,10 @@ Arrays here end in a lane axis L, one lane for each member of the batch, or 1 wh
 shares them. With lanes last, a gather reads whole rows.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,9 @@ from ..numerics.pieces import Pieces, each, split, total
 from ..numerics.primitives import linear_map
 from ..numerics.records import record, static
 from .layout import PADDING, Layout, from_table
+from .schedule import Schedule
+
+T = TypeVar("T")
 
 Actions = Pieces
 """One number for each state and action: pieces `[a, S, L]` of the action axis."""
@@ -42,6 +47,9 @@ class Storage:
     n_actions: int = static()
     unrolled: bool = static(default=False)
     """Whether to write short axes out term by term: quicker to run, and slower to compile."""
+    schedule: Schedule | None = None
+    rows: Array | None = None
+    """`[R]`: the states that act, if `only` has chosen some. Next states may still be any."""
 
     def split_actions(self, x: Array) -> Actions:
         """Cuts `[A, S, L]` into pieces."""
@@ -73,9 +81,53 @@ class Storage:
 
     def at_state(self, x: Array) -> list[Array]:
         """For each group, `x` at the state that acts."""
+        x = self.at_rows(x)
         if self.layout is None or self.layout.pair is None or len(x) == 1:
             return [x] * len(self.next_state())
         return [take(x, pair % self.n_states) for pair in self.layout.pair]
+
+    def at_rows(self, x: Array) -> Array:
+        """`x` `[..., S, L]` at the states that act."""
+        if self.rows is None or x.shape[-2] == 1:
+            return x
+        return jnp.take(x, self.rows, -2, mode="clip")
+
+    def at_action(self, x: Actions) -> list[Array]:
+        """For each group, `x` at the action that is taken."""
+        return x if self.layout is None or self.layout.pair is None else _sort_transposed(self, x)
+
+    def only(self, rows: Array, tree: T) -> T:
+        """`tree`, which holds this storage and arrays `[..., S, L]`, for a few states `[R]` alone.
+
+        For layouts of one block.
+        """
+        assert self.layout is not None and self.layout.place is None
+        block = jnp.take(self.layout.next_state[0], rows, -1, mode="clip")
+        layout = dataclasses.replace(self.layout, next_state=[block])
+        chosen = dataclasses.replace(self, layout=layout, rows=rows)
+        return jax.tree.map(
+            lambda x: chosen if isinstance(x, Storage) else chosen.at_rows(x) if x.ndim > 1 else x,
+            tree,
+            is_leaf=lambda x: isinstance(x, Storage),
+        )
+
+    def into_states(self, x: Outcomes) -> Array:
+        """`[S, L]`: the sum of `x` over the outcomes that lead to each state."""
+        if self.layout is None:
+            return functools.reduce(jnp.add, [piece.sum((1, 2)) for (piece,) in x])
+        return _gather_transposed(self, jax.tree.leaves(x))[0]
+
+    def slots(self) -> tuple[Array, Array]:
+        """Each outcome's `action · S + state` and its next state, in the order of `flatten`."""
+        pairs = jnp.arange(self.n_actions * self.n_states, dtype=jnp.int32)
+        pairs = pairs.reshape(1, self.n_actions, self.n_states)
+        if self.layout is None:
+            blocks, owners = [jnp.arange(self.n_states, dtype=jnp.int32)[:, None, None]], [pairs]
+        else:
+            blocks, owners = self.layout.next_state, self.layout.pair or [pairs]
+        both = [jnp.broadcast_arrays(*x) for x in zip(owners, blocks, strict=True)]
+        pair, next_state = (jnp.concatenate([x[i].ravel() for x in both]) for i in (0, 1))
+        return pair, next_state
 
     def differences(self, x: Array) -> Outcomes:
         """`x[next_state] − x[state]`."""
@@ -118,19 +170,31 @@ class Storage:
         shares = split(weight[:, action, state], len(block) <= 16)
         return lambda x: total(each(lambda w, row: w * take(x, row), shares, rows))
 
-    def matrix(self, weights: Outcomes, policy: Actions) -> Array:
-        """The state-to-state matrix `[S, S, L]` under a policy. Only for small models."""
+    def matrix(self, weights: Outcomes) -> Array:
+        """`[L, S, S]`: the sum of the weights from each state to each other one."""
+        states = jnp.arange(self.n_states, dtype=jnp.int32)
         if self.layout is None:
-            flows = [(w * p).sum(1) for (w,), p in zip(weights, policy, strict=True)]
-            return functools.reduce(jnp.add, flows).swapaxes(0, 1)
-
-        def column(target: Array) -> Array:
-            arrives = jax.tree.map(
-                lambda w, to: jnp.where(to[..., None] == target, w, 0), weights, self.next_state()
-            )
-            return total([p * w for p, w in zip(policy, self.add_up(arrives), strict=True)])
-
-        return jax.vmap(column, out_axes=1)(jnp.arange(self.n_states))
+            moves = functools.reduce(jnp.add, [piece.sum(1).T for (piece,) in weights])
+        else:
+            # Lanes go first, and each outcome is compared with every state.
+            blocks = zip(self.join(weights), self.layout.next_state, strict=True)
+            spread = []
+            for weight, to in blocks:
+                if self.layout.pair is None:
+                    weight, to = (x.reshape(-1, 1, *x.shape[2:]) for x in (weight, to))
+                terms = zip(*(split(x, len(x) <= 16) for x in (weight, to)), strict=True)
+                arrives = [
+                    jnp.where(
+                        to[:, :, :, None] == states, jnp.moveaxis(w, -1, 1)[:, :, 0, :, None], 0
+                    )
+                    for w, to in terms
+                ]
+                spread.append(total(arrives))
+            moves = spread[0]
+            if self.layout.place is not None:
+                rows = jnp.concatenate([*spread, jnp.zeros_like(moves[:, :1])], 1)
+                moves = rows[:, self.layout.place].sum(1)
+        return jnp.where(states[:, None] == states, 0, moves)
 
     def flatten(self, x: Outcomes) -> Array:
         """Lists every outcome, `[slots, L]`, in the order that `find` and predecessors use."""

@@ -10,6 +10,7 @@ import numpy as np
 from ..model import checks
 from ..model.mdp import MDP
 from ..model.memory import require_memory
+from . import linear
 from .problem import Method, Settings
 
 # Enough to cross any model several times, and for a small one to converge by sweeps alone.
@@ -57,7 +58,7 @@ def settings_of(
         per_state = checks.as_array("step_reward", step_reward).shape[-1:] == (1,)
         axes = {"step": horizon, **states, "action": 1 if per_state else mdp.n_actions}
         step_reward = array("step_reward", step_reward, checks.REWARD, axes)
-    leak, undiscounted = None, False
+    leak, least_leak = None, 1.0
     if discount is not None:
         exactly = checks.as_array("discount", discount)
         discount = array("discount", discount, checks.FRACTION, {})
@@ -67,7 +68,8 @@ def settings_of(
             if known
             else 1 - discount
         )
-        undiscounted = horizon is None and (not known or bool((np.asarray(exactly) == 1).any()))
+        if horizon is None:
+            least_leak = 1 - float(np.asarray(exactly).max(initial=0)) if known else 0.0
         if backup == "exact" and horizon is None and known and (np.asarray(exactly) < 1).any():
             raise ValueError(
                 "the exact backup has no stationary form with a discount below 1: give a horizon,"
@@ -88,7 +90,14 @@ def settings_of(
         terminal_value=array("terminal_value", terminal_value, checks.REWARD, states),
         step_reward=step_reward,
         method=Method(
-            backup, _prior(mdp, backup, prior), horizon, undiscounted, tolerance, max_iterations
+            backup=backup,
+            prior=_prior(mdp, backup, prior),
+            horizon=horizon,
+            undiscounted=least_leak == 0,
+            linear=linear.method_for(mdp, least_leak),
+            can_rest=mdp.can_rest,
+            tolerance=tolerance,
+            max_iterations=max_iterations,
         ),
     )
     if 0 in (shape := batch_shape(mdp, settings)):

@@ -60,6 +60,8 @@ class Backup:
     leak: Array
     risk: Array | None
     exact: bool = static()
+    tie: Array | None = None
+    """`[S, L]`: at temperature 0, how far apart equal values may have come out."""
 
     @classmethod
     def of(cls, problem: Problem) -> Self:
@@ -153,10 +155,10 @@ class Backup:
         digits. Offsets are `[1, L]` or `[S, L]`. Without `here`, it is `ahead` on both sides.
         """
         dynamics, storage = self.transitions, self.transitions.storage
+        rise, ahead = self.rise(ahead), storage.at_rows(ahead)
         base = self.discounted(ahead)
         lift = self.leak * ahead if here is None else here - base
         reward, payoff = [r - lift for r in self.reward], self.payoff
-        rise = self.rise(ahead)
         if self.averages:
             reward = each(lambda r, lost: r - lost * base, reward, dynamics.shortfall)
             if rise is not None:
@@ -178,6 +180,15 @@ class Backup:
         if len(offset) == 1:
             return None
         return jax.tree.map(self.discounted, self.transitions.storage.differences(offset))
+
+    def holding(self, states: Array, value: Array | float) -> Self:
+        """With episodes also stopping in these states, for this value."""
+        last = jnp.where(states & ~self.terminal, value, self.terminal_value)
+        return dataclasses.replace(self, terminal=self.terminal | states, terminal_value=last)
+
+    def tied(self, tie: Array | None) -> Self:
+        """At temperature 0, with all that is within `tie` of the best counted as the best."""
+        return dataclasses.replace(self, tie=tie)
 
     def sealed(self, wall: float) -> Self:
         """With every way of ending the episode worth `wall` more."""
@@ -213,6 +224,9 @@ class Backup:
     def _reduce(self, outcomes: Outcomes) -> tuple[Actions, Actions | None]:
         dynamics, storage = self.transitions, self.transitions.storage
         groups = list(zip(outcomes, dynamics.probability, strict=True))
+        if self.exact and self.tie is not None:
+            ties = storage.at_state(jnp.where(self.temperature == 0, self.tie, 0))
+            groups = [(_levelled(*g, tie), g[1]) for g, tie in zip(groups, ties, strict=True)]
         if self.risk is not None:
             worth = [certainty_equivalent(xs, _shares(ps), self.risk) for xs, ps in groups]
             sure = storage.by_action(worth, 0)
@@ -343,6 +357,15 @@ class Backup:
 
 def _add(a: Outcomes | None, b: Outcomes | None) -> Outcomes | None:
     return (a or b) if a is None or b is None else jax.tree.map(jnp.add, a, b)
+
+
+def _levelled(xs: list[Array], probabilities: list[Array], tie: Array) -> list[Array]:
+    """With the outcomes that are within `tie` of the best raised to it. Derivatives are kept."""
+    best = lax.stop_gradient(
+        largest(each(lambda x, p: jnp.where(p > 0, x, -jnp.inf), xs, probabilities))
+    )
+    slopes = [finite_part(x) - lax.stop_gradient(finite_part(x)) for x in xs]
+    return each(lambda x, slope: jnp.where(x > best - tie, best + slope, x), xs, slopes)
 
 
 def _count(allowed: Actions, like: Array) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..model.storage import Actions
+from ..model.storage import Actions, Outcomes
 from ..model.transitions import Transitions
 from ..numerics.fixpoint import settle
 from ..numerics.pieces import each, largest, total
@@ -23,7 +23,8 @@ class Chain:
     flow: Actions
     """`γ π`."""
     leak: Array
-    """`1 − Σ P(s, ·)`, without cancellation."""
+    """`1 − Σ P(s, ·)`: the chance of stopping. It is computed without cancellation, since at
+    discount 0.9999 it holds all the information that float32 would round away from P."""
 
     @classmethod
     def of(cls, backup: Backup, transitions: Transitions, policy: Actions) -> Self:
@@ -38,6 +39,11 @@ class Chain:
         flow = [f * (1 - chance) for f in self.flow]
         return dataclasses.replace(self, flow=flow, leak=self.leak + chance * (1 - self.leak))
 
+    def weights(self) -> Outcomes:
+        """Each outcome's part of P."""
+        groups = self.transitions.onward, self.transitions.storage.at_action(self.flow)
+        return [[p * flow for p in group] for group, flow in zip(*groups, strict=True)]
+
     def pull(self, x: Array) -> Array:
         """`P x`."""
         return total(each(jnp.multiply, self.flow, self.transitions.pull(x)))
@@ -46,15 +52,41 @@ class Chain:
         """`Pᵀ mass`."""
         return self.transitions.push([f * mass for f in self.flow])
 
-    def drop(self, x: Array) -> Array:
-        """`x − P x`, from differences of `x`, so that nothing large cancels."""
-        storage = self.transitions.storage
-        rises = jax.tree.map(jnp.multiply, self.transitions.onward, storage.differences(x))
-        return self.leak * x - total(each(jnp.multiply, self.flow, storage.add_up(rises)))
+    def mean(self, x: Outcomes) -> Array:
+        """`Σ P x`, for one finite number an outcome."""
+        terms = jax.tree.map(jnp.multiply, self.transitions.onward, x)
+        return total(each(jnp.multiply, self.flow, self.transitions.storage.add_up(terms)))
 
-    def matrix(self) -> Array:
-        """P as `[S, S, L]`. Only for small models."""
-        return self.transitions.storage.matrix(self.transitions.onward, self.flow)
+    def drop(self, x: Array) -> tuple[Array, Array]:
+        """`x − P x` from differences of `x`, so that nothing large cancels, and its terms' size."""
+        rises = self.transitions.storage.differences(x)
+        size = jnp.abs(self.leak * x) + self.mean(jax.tree.map(jnp.abs, rises))
+        return self.leak * x - self.mean(rises), size
+
+    def net_outflow(self, mass: Array) -> tuple[Array, Array]:
+        """`mass − Pᵀ mass`, conserving mass exactly, and the size of what passes each state.
+
+        Flows in and out nearly cancel. Each is cut into a multiple of a coarse unit, in which sums
+        are exact, and a small remainder (Rump, Ogita and Oishi's extraction).
+        """
+        storage, size = self.transitions.storage, jnp.abs(mass) + self.push(jnp.abs(mass))
+
+        def at_origin(x: Array) -> Outcomes:
+            groups = zip(self.transitions.onward, storage.at_state(x), strict=True)
+            return [[here] * len(group) for group, here in groups]
+
+        def parts(flow: Array, size: Array) -> Array:
+            coarse = (flow + 4 * size) - 4 * size
+            return jnp.concatenate([coarse, flow - coarse], -1)
+
+        # The mask keeps a product from fusing with the sum after it, and so rounding differently.
+        flows = jax.tree.map(
+            lambda w, x: jnp.where(w == 0, 0, w * x), self.weights(), at_origin(mass)
+        )
+        leaving = total(storage.add_up(jax.tree.map(parts, flows, at_origin(size))))
+        arriving = storage.into_states(jax.tree.map(parts, flows, storage.at_next_state(size)))
+        coarse, fine = jnp.split(leaving - arriving, 2, -1)
+        return (self.leak * mass + coarse) + fine, size
 
     def leading_to(self, flags: Array) -> Array:
         """The flagged states, and those from which the chain can reach one."""
@@ -64,29 +96,3 @@ class Chain:
             return found | largest(each(lambda f, hit: (f > 0) & hit, self.flow, hits))
 
         return settle(grow, flags)
-
-    def following(self, flags: Array) -> Array:
-        """The flagged states, and those that the chain can reach from one."""
-        return settle(lambda found: found | (self.push(found.astype(self.leak.dtype)) > 0), flags)
-
-    def recurrent(self) -> Array:
-        """The states that the chain, once there, visits for ever."""
-        storage, size = self.transitions.storage, len(self.leak)
-
-        def highest_reachable(labels: Array) -> Array:
-            def spread(labels: Array) -> Array:
-                ahead = jax.tree.map(
-                    lambda p, to: jnp.where(p > 0, labels[to], -size),
-                    self.transitions.onward,
-                    storage.next_state(),
-                )
-                best = storage.by_action([largest(group) for group in ahead], -size)
-                taken = each(lambda f, x: jnp.where(f > 0, x, -size), self.flow, best)
-                return jnp.maximum(labels, largest(taken))
-
-            return settle(spread, labels)
-
-        # The highest-numbered state of a closed class is the highest that all of it can reach.
-        state = jnp.arange(size, dtype=jnp.int32)[:, None]
-        highest = highest_reachable(jnp.where(self.leak > 0, size, state))
-        return self.following((highest == state) & (-highest_reachable(-highest) == state))

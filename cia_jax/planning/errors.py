@@ -18,11 +18,7 @@ def raise_on_failure(
     if is_traced(status) or not (codes := fetched(status)).any():
         return
     index = checks.first(codes != 0)
-    # The solver of many goals, when it is run alone, declines what it cannot resolve.
-    code, method = (
-        Status(codes[index]) if codes[index] > 0 else Status.OUT_OF_PRECISION,
-        settings.method,
-    )
+    code, method = Status(codes[index]), settings.method
     if code == Status.BAD_INPUT:
         # The arrays were traced when they were given, so this is the first chance to check them.
         for name, (x, rule, own) in inputs(mdp, settings).items():

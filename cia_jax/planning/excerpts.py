@@ -8,7 +8,6 @@ from jax import Array
 
 from ..numerics.devices import everywhere
 from ..numerics.failure import nan_unless
-from .backup import Backup
 from .lanes import over_lanes
 from .plan import Plan
 from .policy import Policy
@@ -61,7 +60,7 @@ def log_policy_at(plan: Plan, member: Array, state: Array) -> Array:
     tables |= {name: rows(getattr(solved, name)) for name in ("status", "level")}
 
     def kernel(problem: Problem, solution: Solution) -> Array:
-        log_policy = jnp.concatenate(Policy.of(Backup.of(problem), solution).choice.log_policy)
+        log_policy = jnp.concatenate(Policy.of(problem, solution).choice.log_policy)
         return nan_unless(solution.status == Status.CONVERGED, log_policy[:, 0].T)
 
     excerpt = dataclasses.replace(

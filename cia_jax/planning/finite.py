@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..numerics.compensated import common_part
 from ..numerics.primitives import flip, write_row
 from .backup import Backup
 from .problem import Problem
@@ -100,14 +101,8 @@ def _retreat(
 
 
 def _common_part(relative: Array, terminal: Array) -> Array:
-    """The most that can be taken from all values without carrying any across 0.
-
-    A mean would do harm: one huge penalty would wipe out the digits of every other state. Terminal
-    states below the rest are left out, since a plan that gains for ever stays away from them.
-    """
-    low = jnp.where(terminal | (relative == -jnp.inf), jnp.inf, relative).min(0)
-    common = jnp.minimum(jnp.maximum(low, 0), relative.max(0))
-    return jnp.where(jnp.isfinite(common), common, 0)
+    # Terminal states below the rest are left out: a plan that gains for ever stays away from them.
+    return common_part(relative, ~terminal & (relative > -jnp.inf))
 
 
 def _status(problem: Problem, offset: Array, relative: Array) -> Array:

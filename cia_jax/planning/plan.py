@@ -13,7 +13,7 @@ from ..numerics.failure import nan_unless
 from ..numerics.records import record, static
 from ..numerics.softmax import boltzmann, scale, soft_maximum
 from .arguments import require_room
-from .backup import Backup, Choice
+from .backup import Choice
 from .lanes import over_lanes
 from .policy import Policy
 from .problem import Problem, Settings
@@ -196,7 +196,7 @@ def _by_action(plan: Plan, field: str) -> Array:
     def kernel(problem: Problem, solution: Solution) -> Array:
         terminal = problem.arrays.terminal.T
         if plan.horizon is None:
-            choice = Policy.of(Backup.of(problem), solution).choice
+            choice = Policy.of(problem, solution).choice
             result = table(choice, solution.base.T, terminal).T
         else:
             _, result = walk(

@@ -1,79 +1,102 @@
-"""A solved plan with no horizon: its policy, its chain, and the derivative of its values."""
+"""A solved plan with no horizon: its policy, sums along its chain, and its values' derivative."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..model.transitions import Transitions
 from ..numerics.failure import nan_unless_zero
 from ..numerics.primitives import anywhere, tangent_of
+from . import many_goals, sums
 from .backup import Backup, Choice
 from .chain import Chain
+from .problem import Problem
 from .solution import Solution, Status
-from .sums import System
+from .sums import Sum
 
 
 class Policy(NamedTuple):
     """A solved plan with no horizon."""
 
+    problem: Problem
+    solution: Solution
     plain: Backup
     backup: Backup
     """The centred backup, of which `relative` is the fixed point."""
     relative: Array
     choice: Choice
-    solution: Solution
 
     @classmethod
-    def of(cls, backup: Backup, solution: Solution) -> "Policy":
+    def of(cls, problem: Problem, solution: Solution, backup: Backup | None = None) -> "Policy":
         """Recovers the policy from the values."""
-        centred, relative, tie = _centred(backup, solution), solution.relative.T, solution.tie
-        assert tie is not None
-        choice = centred.choose(centred.action_values(relative), lambda: tie.T)
-        return cls(backup, centred, relative, choice, solution)
+        backup = Backup.of(problem) if backup is None else backup
+        centred, relative = _centred(backup, solution), solution.relative.T
+        choice = centred.choose(centred.action_values(relative), lambda: centred.tie)
+        return cls(problem, solution, backup, centred, relative, choice)
 
-    def chain(self, believed: bool) -> tuple[Chain, Array]:
-        """The policy in the believed or the real dynamics, and the states that it never leaves.
+    @property
+    def resting(self) -> Array:
+        """`[S, L]`: the states in which an episode rests for ever, which counts as its end."""
+        resting = self.solution.resting
+        return jnp.zeros((1, 1), bool) if resting is None else resting.T
 
-        The chain is stopped at those, and throughout a lane that failed, so its sums are finite.
-        """
-        recurrent = self.for_ever(believed, Chain.recurrent)
-        failed = self.solution.status != Status.CONVERGED
-        return self.whole_chain(believed).stopped(recurrent | failed), recurrent
+    def dynamics(self, believed: bool) -> Transitions:
+        """The dynamics as the backup weighs them, or as they really are."""
+        return self.backup.believed(self.relative) if believed else self.plain.transitions
 
-    def whole_chain(self, believed: bool) -> Chain:
-        """The chain, even if it never ends."""
-        dynamics = self.backup.believed(self.relative) if believed else self.plain.transitions
-        return Chain.of(self.plain, dynamics, self.choice.policy)
+    def chain(self, believed: bool) -> Chain:
+        """The policy in those dynamics. It stops at once in a lane that failed."""
+        chain = Chain.of(self.plain, self.dynamics(believed), self.choice.policy)
+        return chain.stopped(self.resting | (self.solution.status != Status.CONVERGED))
 
-    def for_ever(self, believed: bool, find: Callable[[Chain], Array]) -> Array:
-        """The states that `find` flags, or none at no cost if every episode ends."""
-        none = jnp.zeros(self.relative.shape, bool)
-        if self.solution.endless is None:
-            return none
-        chain = lax.stop_gradient(self.whole_chain(believed))
-        return lax.cond(anywhere(self.solution.endless), lambda: find(chain), lambda: none)
+    def expected_sum(self, b: Array, believed: bool) -> Sum:
+        """From each state, the expected discounted sum of `b`."""
+        frozen = lax.stop_gradient(self)
+        solution, method = frozen.solution, self.problem.method
+        patience = jnp.nan if solution.patience is None else solution.patience[0]
+
+        def solve(b: Sum, transposed: bool) -> Sum:
+            def general() -> Sum:
+                return sums.refined(frozen.chain(believed), method, patience, b, transposed)
+
+            if solution.shared is None or not (believed or self.plain.averages):
+                return general()
+            tables = many_goals.tables_of(frozen.problem)
+            return lax.cond(
+                anywhere(~solution.shared),
+                general,
+                lambda: Sum(
+                    many_goals.sum_along_chains(tables, solution, b.rest, transposed), 0 * b.level
+                ),
+            )
+
+        return sums.expected_sum(self.chain(believed), b, solve)
+
+    def expected_visits(self, start: Array, believed: bool) -> Array:
+        """The expected discounted visits to each state: the transpose of `expected_sum`."""
+        transpose = jax.linear_transpose(lambda b: self.expected_sum(b, believed), start)
+        return transpose(Sum(start, start.sum(0)))[0]
 
 
 def tangent(
-    primals: tuple, tangents: tuple, solution: Solution, budget: int
+    problem: Problem, solution: Solution, backup: Backup, d_backup: Backup
 ) -> tuple[Array, Array]:
     """The change in `relative` and `level`, by the implicit function theorem."""
-    policy = Policy.of(primals[0], solution)
+    policy = Policy.of(problem, solution, backup)
 
     def bound(backup: Backup) -> Array:
         return _centred(backup, solution).bound(policy.relative, policy.choice)
 
-    chain, recurrent = policy.chain(believed=True)
-    source = tangent_of(bound, primals[:1], tangents[:1])
-    if solution.endless is not None:
-        source = nan_unless_zero(~recurrent, source)
-    system = System.of(chain)
-    z = system.solve(source, budget)
-    level = system.level(z)
-    return (z - (system.share == 0) * level).T, level[:, None]
+    source = tangent_of(bound, (backup,), (d_backup,))
+    if solution.resting is not None:
+        # Any reward for resting, however small, would add up to infinity.
+        source = nan_unless_zero(~policy.resting, source)
+    change = policy.expected_sum(source, believed=True)
+    return change.rest.T, change.level[:, None]
 
 
 def _centred(backup: Backup, solution: Solution) -> Backup:
-    assert solution.level is not None
-    return backup.centred(solution.offset.T).centred(solution.level.T)
+    assert solution.level is not None and solution.tie is not None
+    return backup.centred(solution.offset.T).centred(solution.level.T).tied(solution.tie.T)

@@ -23,6 +23,9 @@ class Method:
     horizon: int | None
     undiscounted: bool
     """Whether some member may have neither a horizon nor a discount."""
+    linear: str
+    """How linear systems are solved when there is no horizon: "dense", "sparse" or "iterative"."""
+    can_rest: bool
     tolerance: float | None
     max_iterations: int
 
@@ -125,7 +128,7 @@ class Problem:
             leak = jax.lax.stop_gradient(arrays["leak"])
             arrays["temperature"] += nan_unless_zero(jnp.array(False), arrays["leak"] - leak)
             arrays |= {"discount": None, "leak": None}
-        storage = Storage(mdp.layout, mdp.n_states, mdp.n_actions)
+        storage = Storage(mdp.layout, mdp.n_states, mdp.n_actions, schedule=mdp.schedule)
         eps = float(jnp.finfo(mdp.probability.dtype).eps)
         return cls(storage, Arrays(**arrays, valid=valid), method, eps)
 

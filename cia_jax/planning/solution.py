@@ -43,8 +43,12 @@ class Solution:
     error_bound: Array | None = None
     tie: Array | None = None
     """`[..., S]`: how far apart equal action values may have come out."""
-    endless: Array | None = None
-    """Whether some state has a finite value although its episode never ends."""
+    resting: Array | None = None
+    """`[..., S]`: the states in which an undiscounted episode rests for ever, and so has ended."""
+    patience: Array | None = None
+    """What the solve learned of the cost of a sparse factorisation. See `linear.Effort`."""
+    shared: Array | None = None
+    """Whether one factorisation served all goals."""
 
     @property
     def base(self) -> Array:

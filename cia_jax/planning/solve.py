@@ -8,10 +8,9 @@ from jax.typing import ArrayLike
 
 from ..model.checks import count
 from ..model.mdp import MDP
-from ..numerics.devices import fetched
 from ..numerics.failure import nan_unless
-from ..numerics.records import is_staging, is_traced
-from . import finite, goals
+from ..numerics.records import is_traced
+from . import finite
 from .arguments import batch_shape, require_room, settings_of, working_numbers
 from .errors import raise_on_failure
 from .lanes import over_lanes
@@ -85,21 +84,12 @@ def solve(
 
 def plan_of(mdp: MDP, settings: Settings) -> Plan:
     """`solve` for settings that have been checked. It never raises."""
-    batch = batch_shape(mdp, settings)
-    order = goals.ordering(mdp, settings, batch)
-    on_host = order is not None and not (is_traced((mdp, settings)) or is_staging())
-    solution = _solve(mdp, settings, order, on_host or (order is not None and goals.alone.value))
-    if on_host and (fetched(solution.status) == goals.DECLINED).any():
-        solution = _solve(mdp, settings, None, False)
-    return Plan(mdp, settings, solution, len(batch))
+    return Plan(mdp, settings, _solve(mdp, settings), len(batch_shape(mdp, settings)))
 
 
-@jax.jit(static_argnums=3)
-def _solve(mdp: MDP, settings: Settings, order: Array | None, alone: bool) -> Solution:
-    problem = Problem.of(mdp, settings)
-    if order is None:
-        return solve_problem(problem)
-    return goals.solve(problem, order, None if alone else solve_problem)
+@jax.jit
+def _solve(mdp: MDP, settings: Settings) -> Solution:
+    return solve_problem(Problem.of(mdp, settings))
 
 
 def start_value(mdp: MDP, *, horizon: int, throw: bool = True, **plan_options: Any) -> Array:

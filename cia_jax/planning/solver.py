@@ -11,10 +11,10 @@ from jax import Array
 from jax.interpreters import ad, batching
 
 from ..numerics.primitives import bind, call_primitive, is_zero, moving, tangent_of
-from . import finite, policy, stages, stationary
+from . import acyclic, finite, many_goals, policy, policy_iteration, stages, undiscounted
 from .backup import Backup
 from .lanes import over_lanes
-from .problem import Method, Problem
+from .problem import Problem
 from .solution import Solution
 
 _solve_p = call_primitive("solve")
@@ -26,7 +26,20 @@ def solve_problem(problem: Problem) -> Solution:
 
 
 def _run(problem: Problem) -> Solution:
-    return over_lanes(stationary.solve if problem.method.horizon is None else finite.solve, problem)
+    return over_lanes(_solve_lanes, problem)
+
+
+def _solve_lanes(problem: Problem) -> Solution:
+    method = problem.method
+    if method.horizon is not None:
+        return finite.solve(problem)
+    if problem.storage.schedule is not None:
+        return acyclic.solve(problem)
+    if many_goals.applies(problem):
+        return many_goals.solve(problem)
+    if method.undiscounted or method.linear == "sparse":
+        return undiscounted.solve(problem)
+    return policy_iteration.solve(problem)
 
 
 def _batch(leaves: Sequence, axes: Sequence, *, inputs: Any, **_: Any) -> tuple[list, list]:
@@ -50,18 +63,18 @@ def _batch(leaves: Sequence, axes: Sequence, *, inputs: Any, **_: Any) -> tuple[
     return result, [0] * len(result)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _values(method: Method, terms: tuple[Backup, Array | None], solution: Solution) -> tuple:
+@jax.custom_jvp
+def _values(terms: tuple[Backup, Array | None], problem: Problem, solution: Solution) -> tuple:
     """The solved values as a function of the backup's terms, for the rule below."""
     return solution.relative, solution.level
 
 
 @functools.partial(_values.defjvp, symbolic_zeros=True)
-def _values_jvp(method: Method, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    (terms, solution), slopes = primals, moving(tangents[0])
+def _values_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    (terms, problem, solution), slopes = primals, moving(tangents[0])
     values = solution.relative, solution.level
-    if method.horizon is None:
-        return values, policy.tangent(terms, slopes, solution, method.max_iterations)
+    if problem.method.horizon is None:
+        return values, policy.tangent(problem, solution, terms[0], slopes[0])
     return values, (stages.tangent(terms, slopes, solution), None)
 
 
@@ -70,7 +83,7 @@ def _jvp(primals: Sequence, tangents: Sequence, *, inputs: Any, **_: Any) -> tup
     solution = solve_problem(problem)
 
     def values(problem: Problem, solution: Solution) -> tuple:
-        return _values(problem.method, (Backup.of(problem), problem.arrays.step_reward), solution)
+        return _values((Backup.of(problem), problem.arrays.step_reward), problem, solution)
 
     relative, level = tangent_of(
         lambda problem: over_lanes(values, problem, solution),

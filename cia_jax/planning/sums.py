@@ -1,134 +1,125 @@
-"""Sums along a chain, which is to say solving `(I − P) x = b`, in every lane at once."""
+"""Sums along a chain: returns, visits and derivatives, accurate at each state on its own scale."""
 
-import functools
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..numerics import linear
+from ..numerics.compensated import common_part, two_sum
+from ..numerics.primitives import anywhere
+from . import linear
 from .chain import Chain
+from .policy_iteration import precision
+from .problem import Method
+
+# Each pass of the refinement is solved until this much of the residual is left.
+_REDUCTION = 1e-4
+_MOST_DIRECT_PASSES = 24
+# With no discount, visits are resolved as if episodes lasted up to this many steps.
+_LONGEST = 1e6
 
 
-class System(NamedTuple):
-    """`I − P`, in unknowns that keep the common level of `x` apart: `x = z + level(z)`.
+class Sum(NamedTuple):
+    """`x = rest + level`.
 
-    Under a discount alone the constant vector is the slowest mode, 10,000 times the rest at 0.9999.
-    Taking it out makes iteration quick, and keeps the digits of the differences that move a policy.
+    At discount 0.9999 what all states share is 10,000 times the differences that move a policy.
+    Keeping it apart saves their digits, in both directions of differentiation.
     """
 
-    chain: Chain
-    share: Array
-    """`[S, L]`: weights that average over the states from which the chain goes on."""
-    drain: Array
-    """`(I − P) u`, where u is 1 on those states."""
-    gain: Array
-    inverse: Array | None
-    """`(I − P)⁻¹`, if the model is small."""
+    rest: Array
+    level: Array
+    """`[L]`."""
 
-    @classmethod
-    def of(cls, chain: Chain) -> Self:
-        """Prepares a chain's system."""
-        active = chain.leak < 1
-        share = active / jnp.maximum(active.sum(0), 1).astype(chain.leak.dtype)
-        drain = active * chain.leak + chain.pull((~active).astype(share.dtype))
-        least = jnp.where(active, drain, 1).min(0)
-        even = active.any(0) & (least > 0) & (drain.max(0) <= 2 * least)
-        gain = lax.stop_gradient(1 / jnp.where(even, (share * drain).sum(0), 1) - 1)
-        inverse = None
-        if len(share) <= linear.DIRECT_STATES:
-            frozen = lax.stop_gradient(chain)
-            inverse = linear.fundamental_matrix(frozen.matrix(), frozen.leak)
-        return cls(chain, share, drain, gain, inverse)
 
-    def level(self, z: Array) -> Array:
-        """`[L]`."""
-        return self.gain * (self.share * z).sum(0)
+def expected_sum(chain: Chain, b: Array, solve: Callable[[Sum, bool], Sum]) -> Sum:
+    """`Σ Pᵗ b`, differentiable to any order. `solve` is `refined` or stands for it."""
+    return lax.custom_linear_solve(
+        lambda x: Sum(chain.drop(x.rest)[0] + chain.leak * x.level, jnp.zeros_like(x.level)),
+        Sum(b, jnp.zeros_like(b[0])),
+        solve=lambda _, b: solve(b, False),
+        transpose_solve=lambda _, b: solve(b, True),
+    )
 
-    def whole(self, z: Array) -> Array:
-        """`x`."""
-        return z + (self.share > 0) * self.level(z)
 
-    def apply(self, z: Array, transposed: bool = False, precise: bool = False) -> Array:
-        """`(I − P) whole(z)`, or the transposed map."""
+class _Refinement(NamedTuple):
+    high: Array
+    low: Array
+    residual: Array
+    size: Array
+    """Of the terms that have been taken from the residual."""
+    exact: Array
+    """`[L]`: whether the host has solved it to more digits than are needed."""
+    passes: Array
+    direct_passes: Array
+    effort: linear.Effort
+
+
+@jax.jit(static_argnums=(1, 4))
+def refined(chain: Chain, method: Method, patience: Array, given: Sum, transposed: bool) -> Sum:
+    """Solves `(I − P) x = b` or its transpose. A lane that cannot be resolved is NaN.
+
+    Transposed, `given.level` is the sum of `given.rest`, known to more digits.
+    """
+    b, schedule = given.rest, chain.transitions.storage.schedule
+    attempt, limits = linear.inverse(chain, method.linear), jnp.finfo(b.dtype)
+    zero, effort, tolerance = jnp.zeros_like(b), linear.Effort.none(patience), precision(b.dtype)
+    if schedule is not None and schedule.shallow:
+        return Sum(attempt(b, zero, 0, 0, effort, transposed).x, zero[0])
+    if transposed:
+        tolerance *= jnp.maximum(chain.leak.min(0), 1 / _LONGEST)
+
+    def goal(s: _Refinement) -> Array:
+        return tolerance * s.size + 4 * limits.tiny
+
+    def unfinished(s: _Refinement) -> Array:
+        return jnp.maximum(jnp.abs(s.residual) - goal(s), 0).sum(0) > 0
+
+    def refine(s: _Refinement) -> _Refinement:
+        source = jnp.where(unfinished(s) & (jnp.abs(s.residual) > goal(s) / 4), s.residual, 0)
+        budget = method.max_iterations - s.effort.spent
+        step = attempt(source, goal(s) / 2, _REDUCTION, budget, s.effort, transposed)
+        exact = step.host_error <= max(limits.eps, 1e-10)
+        high, low = two_sum(s.high, step.x)
+        high, low = two_sum(high, low + s.low + jnp.where(exact, step.low, 0))
+        taken, size = chain.net_outflow(step.x) if transposed else chain.drop(step.x)
+        residual = jnp.where(exact, s.residual - source, s.residual - taken)
+        residual = jnp.where(step.host_error > 0.1, jnp.nan, residual)
         if transposed:
-            return z - self.chain.push(z) + self.gain * self.share * (self.drain * z).sum(0)
-        return (
-            self.chain.drop(z) if precise else z - self.chain.pull(z)
-        ) + self.drain * self.level(z)
-
-    def approximate(
-        self, b: Array, tolerance: Array | float, budget: Array | int, transposed: bool = False
-    ) -> tuple[Array, Array]:
-        """A `z` for which `apply(z)` is near `b`, and the size that its rounding scales with."""
-        if self.inverse is None:
-            apply = functools.partial(self.apply, transposed=transposed)
-            z = linear.iterate(apply, b, tolerance=tolerance, budget=budget, transposed=transposed)
-            return z, linear.norm(z, transposed)
-        undo, active = self.gain / (1 + self.gain), self.share > 0
-        if transposed:
-            terms = self.inverse.swapaxes(0, 1) * (b - undo * self.share * (active * b).sum(0))
-            z = terms.sum(1)
-        else:
-            terms = self.inverse * b
-            z = terms.sum(1) - undo * active * (self.share * terms.sum(1)).sum(0)
-        return z, linear.norm(jnp.abs(terms).sum(1), transposed)
-
-    def approximate_greedy(self, b: Array, tolerance: Array, budget: Array) -> tuple[Array, Array]:
-        """`approximate` for one lane, following only the likeliest action in each state."""
-        dynamics, flow = self.chain.transitions, jnp.concatenate(self.chain.flow)
-        step = dynamics.storage.follow(flow[..., 0].argmax(0), dynamics.onward)
-        onward = flow.sum(0)
-
-        def apply(z: Array) -> Array:
-            return z - onward * step(z) + self.drain * self.level(z)
-
-        z = linear.iterate(apply, b, tolerance=tolerance, budget=budget)
-        return z, linear.norm(z)
-
-    def solve(self, b: Array, budget: int, transposed: bool = False) -> Array:
-        """`z`, differentiable to any order. A lane whose residual fails its check is NaN."""
-        frozen = lax.stop_gradient(self)
-        return lax.custom_linear_solve(
-            lambda z: self.apply(z, transposed, precise=True),
-            b,
-            solve=lambda _, b: _checked(frozen, b, budget, transposed),
-            transpose_solve=lambda _, b: _checked(frozen, b, budget, not transposed),
+            residual += (s.passes == 0) * _conserving(chain, given, high, residual)
+        size = s.size + size + limits.eps * jnp.abs(step.x)
+        direct = s.direct_passes + (step.effort.spent == s.effort.spent)
+        return _Refinement(
+            high, low, residual, size, s.exact | exact, s.passes + 1, direct, step.effort
         )
 
+    def going(s: _Refinement) -> Array:
+        affordable = (s.effort.spent < method.max_iterations) & (
+            s.direct_passes < _MOST_DIRECT_PASSES
+        )
+        return anywhere(unfinished(s) & affordable)
 
-@jax.jit(static_argnums=(2, 3))
-def _checked(system: System, b: Array, budget: int, transposed: bool) -> Array:
-    eps, given = float(jnp.finfo(b.dtype).eps), linear.norm(b, transposed)
-    goal = max(eps**0.8 / 4, 4 * eps) * given
-
-    def refine(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        z, left, size = state
-        # The transposed residual has no form without cancellation, so its rounding is left alone.
-        wanted = linear.norm(left, transposed) > goal + transposed * 4 * eps * linear.norm(z, True)
-        tolerance = jnp.minimum(goal / linear.norm(left, transposed), 0.1)
-        step, size = system.approximate(jnp.where(wanted, left, 0), tolerance, budget, transposed)
-        z += step
-        return z, b - system.apply(z, transposed, precise=True), size + linear.norm(z, transposed)
-
-    passes = 2 if system.inverse is None else 4
-    z, left, size = lax.fori_loop(0, passes, refine, (jnp.zeros_like(b), b, given))
-    # Rounding in z hides a residual, so only elimination is trusted with a huge one.
-    resolved = eps * size <= (4e-3 if system.inverse is None else eps**-0.5) * given
-    ok = resolved & (linear.norm(left, transposed) <= 4 * goal + 32 * eps * size)
-    return jnp.where(ok, z, jnp.nan)
+    count = jnp.int32(0)
+    start = _Refinement(zero, zero, b, jnp.abs(b), zero[0] != 0, count, count, effort)
+    end = lax.while_loop(going, refine, start)
+    ok = ~unfinished(end) & jnp.isfinite(end.residual.sum(0))
+    if transposed:
+        return Sum(jnp.where(ok, end.high, jnp.nan), zero[0])
+    # Terms that dwarf b would hide any residual in their rounding.
+    ok &= end.exact | (limits.eps * end.size.max(0) <= 4e-3 * jnp.abs(b).max(0))
+    level = common_part(end.high)
+    return Sum(jnp.where(ok, (end.high - level) + end.low, jnp.nan), level)
 
 
-def expected_sum(chain: Chain, b: Array, budget: int) -> Array:
-    """`Σ Pᵗ b`: from each state, the expected discounted sum of `b`."""
-    system = System.of(chain)
-    return system.whole(system.solve(b, budget))
+def _conserving(chain: Chain, given: Sum, mass: Array, residual: Array) -> Array:
+    """The change to the residual, within the rounding of b, that gives b its true sum.
 
-
-def expected_visits(chain: Chain, start: Array, budget: int) -> Array:
-    """`Σ (Pᵀ)ᵗ start`."""
-    system = System.of(chain)
-    return system.solve(
-        jax.linear_transpose(system.whole, start)(start)[0], budget, transposed=True
-    )
+    It matters where sources and sinks cancel: the rounding of their sum would live on for as many
+    steps as an episode lasts.
+    """
+    size, stopping = jnp.abs(given.rest), chain.leak * mass
+    whole = size.sum(0)
+    share = (given.level - stopping.sum(0) - residual.sum(0)) / whole
+    cancels = jnp.abs(stopping).sum(0) < whole / 16
+    return jnp.where(cancels & (jnp.abs(share) < 64 * jnp.finfo(size.dtype).eps), share * size, 0)

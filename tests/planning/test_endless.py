@@ -1,5 +1,6 @@
 """Undiscounted problems in which some episodes need not end."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -32,42 +33,71 @@ FINITE = {
         [-INF, -INF],
     ),
     "an absorbing goal": ([(0, 0, 0, 0.5, -1), (0, 0, 1, 0.5, -1), (1, 0, 1, 1, 0)], 1, [-2, 0]),
-    "waiting beats leaving": ([(0, 0, 0, 1, 0), (0, 1, END, 1, -1)], 0, [0]),
+    "waiting is no way out": ([(0, 0, 0, 1, 0), (0, 1, END, 1, -1)], 0, [-1]),
     "leaving beats waiting": (
         [(0, 0, 0, 1, 0), (0, 1, 0, 0.9999, 1e-4), (0, 1, END, 1e-4, 1e-4)],
         0,
         [1],
     ),
     "a tiny cost of waiting": ([(0, 0, 0, 1, -1e-6), (0, 1, END, 1, -100)], 0, [-100]),
-    "a trap that pays on entry": (
-        [(0, 0, 0, 1, 0), (0, 1, 1, 1, 1), (1, 0, 1, 1, -1)],
-        1,
-        [np.log(1 + np.e / (1 - 1 / np.e)), -INF],
-    ),
+    "resting beside a trap": ([(0, 0, 0, 1, 0), (0, 1, 1, 1, 1), (1, 0, 1, 1, -1)], 1, [0, -INF]),
     "the same trap, and an exit": (
         [(0, 0, 0, 1, 0), (0, 1, 1, 1, 1), (1, 0, 1, 1, -1), (2, 0, 0, 1, 0), (2, 1, END, 1, 0.5)],
         0,
-        [1, -INF, 1],
+        [0, -INF, 0.5],
     ),
     "a loop whose mean is 0": (
         [(0, 0, 1, 1, 1), (1, 0, 0, 0.5, -0.5), (1, 0, 1, 0.5, -0.5)],
         1,
-        [2 / 3, -1 / 3],
+        [-INF, -INF],
     ),
-    "a bill that the horizon cuts off": (
+    "a cycle that swings": ([(0, 0, 1, 1, 1), (1, 0, 0, 1, -1)], 0, [-INF, -INF]),
+    "a cycle that swings, and an exit": (
+        [(0, 0, 1, 1, 1), (1, 0, 0, 1, -1), (1, 1, END, 1, -3)],
+        0,
+        [-2, -3],
+    ),
+    "a gain and then its bill": (
+        [(0, 0, 0, 1, 0), (0, 1, 1, 1, 10), (1, 0, END, 1, -7)],
+        0,
+        [3, -7],
+    ),
+    "a bill that exceeds the gain": (
         [(0, 0, 0, 1, 0), (0, 1, 1, 1, 1), (1, 0, END, 1, -2)],
         0,
-        [1, -2],
+        [-1, -2],
+    ),
+    "a path with a free link": (
+        [(0, 0, 1, 1, 0), (1, 0, 0, 1, 0), (1, 1, END, 1, -4)],
+        0,
+        [-4, -4],
+    ),
+    "an unmarked goal beside a marked one": (
+        [(0, 0, 1, 1, -1), (1, 0, 1, 1, 0), (0, 1, END, 1, -5)],
+        0,
+        [-1, 0],
+    ),
+    "one place of rest that leads to a better": (
+        [(0, 0, 0, 1, 0), (0, 1, 1, 1, 2), (1, 0, 1, 1, 0), (2, 0, 2, 1, 0), (2, 1, 1, 1, -2)],
+        0,
+        [2, 0, 0],
+    ),
+    "a free loop that risks a trap to end": (
+        [(0, 0, 0, 1, 0), (0, 1, END, 0.5, 0), (0, 1, 1, 0.5, 0), (1, 0, 1, 1, -1)],
+        0,
+        [-INF, -INF],
     ),
 }
 
 
 @pytest.mark.parametrize("name", FINITE)
-def test_values_are_the_limit_of_longer_horizons(name, dtype):
+def test_values_are_the_best_of_policies_that_end(name, dtype):
     rows, temperature, value = FINITE[name]
-    np.testing.assert_allclose(
-        solve(rows, temperature).value[: len(value)], value, rtol=1e-5, atol=1e-7
-    )
+    plan = solve(rows, temperature)
+    np.testing.assert_allclose(plan.value[: len(value)], value, rtol=1e-5, atol=1e-7)
+    figures = cia.evaluate(plan)
+    earned = figures.expected_return + temperature * figures.entropy
+    np.testing.assert_allclose(earned, value[0], rtol=1e-5, atol=1e-7)
 
 
 GROWING = {
@@ -75,6 +105,12 @@ GROWING = {
     "a loop that swings": ([(0, 0, 1, 1, 2), (1, 0, 0, 1, -1), (0, 1, END, 1, 50)], 0),
     "entropy alone": ([(0, 0, 0, 1, -0.5), (0, 1, 0, 1, -0.5)], 1),
     "a free loop with a way out": ([(0, 0, 1, 1, 0), (1, 0, 0, 1, 0), (0, 1, END, 1, -5)], 1),
+    "an even cycle with a way out": ([(0, 0, 1, 1, 1), (1, 0, 0, 1, -1), (0, 1, END, 1, -5)], 1),
+    "a paying trap": ([(0, 0, 1, 1, 0), (0, 1, END, 1, 0), (1, 0, 2, 1, 2), (2, 0, 1, 1, -1)], 0),
+    "a tiny gain beside a huge cost": (
+        [(0, 0, 0, 1, 1e-6), (0, 1, END, 1, 0), (1, 0, END, 1, -1e12)],
+        0,
+    ),
 }
 
 
@@ -82,21 +118,6 @@ GROWING = {
 def test_growth_is_shown(name, dtype):
     with pytest.raises(cia.ConvergenceError, match="no finite solution"):
         solve(*GROWING[name])
-
-
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_a_cycle_with_no_limit_is_neither_solved_nor_infinite(temperature, dtype):
-    plan = solve([(0, 0, 1, 1, 1), (1, 0, 0, 1, -1)], temperature, throw=False)
-    assert plan.status in (cia.Status.OUT_OF_ITERATIONS, cia.Status.OUT_OF_PRECISION)
-    assert temperature or plan.status == cia.Status.OUT_OF_ITERATIONS
-
-
-def test_waiting_is_averaged_with_a_round_trip_that_costs_nothing(dtype):
-    rows = [(0, 0, 0, 1, 0), (0, 1, 1, 1, -1), (1, 0, 0, 1, 1), (1, 1, 1, 1, 0)]
-    first = np.log((1 + 1 / np.e) / 2)
-    np.testing.assert_allclose(
-        solve(rows, 1, prior="uniform").value[:2], [first, first + 1], rtol=1e-5
-    )
 
 
 def test_long_shortest_paths_converge_once_the_residual_is_0():
@@ -108,7 +129,7 @@ def test_long_shortest_paths_converge_once_the_residual_is_0():
     np.testing.assert_array_equal(cia.solve(mdp, temperature=0, discount=1).value, -np.arange(size))
 
 
-def test_an_episode_that_never_ends_has_infinite_visits():
+def test_resting_counts_as_the_end_of_an_episode():
     rows = [
         (0, 0, 0, 0.5, -1),
         (0, 0, 1, 0.5, -1),
@@ -117,9 +138,11 @@ def test_an_episode_that_never_ends_has_infinite_visits():
         (2, 0, 2, 1, 0),
     ]
     plan = solve(rows, 0)
-    np.testing.assert_allclose(cia.occupancy(plan).state, [2, INF, 0, 0])
-    figures = cia.evaluate(plan)
-    assert (figures.expected_return, figures.entropy) == (-2, INF)
+    visits, figures = cia.occupancy(plan), cia.evaluate(plan)
+    np.testing.assert_allclose(visits.state, [2, 1, 0, 0], rtol=1e-6)
+    np.testing.assert_allclose(visits.state_action.sum(-1), [2, 0, 0, 0], rtol=1e-6)
+    assert (figures.expected_return, figures.entropy) == pytest.approx((-2, 0))
+    assert cia.rollout(jax.random.key(0), plan, episodes=20).ended.all()
 
 
 def test_caution_can_make_a_loop_that_ends_worth_minus_infinity():

@@ -1,0 +1,80 @@
+"""Directed graphs on the host, as lists of edges from `tail` to `head` among `size` nodes.
+
+SciPy is imported where it is used, since plans that stay on the device never need it.
+"""
+
+from typing import Any
+
+import numpy as np
+
+
+def grouped(key: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The entries in the order of their keys, and where each key starts. A counting sort."""
+    from scipy.sparse import csr_array
+
+    entries = np.arange(len(key) + 1, dtype=np.int32)
+    table = csr_array((np.ones(len(key), bool), key, entries), (len(key), size)).tocsc()
+    return table.indices, table.indptr
+
+
+def _adjacency(tail: np.ndarray, head: np.ndarray, size: int) -> Any:
+    from scipy.sparse import csr_array
+
+    ends = tail.astype(np.int32, copy=False), head.astype(np.int32, copy=False)
+    return csr_array((np.ones(len(tail), bool), ends), (size, size))
+
+
+def components(tail: np.ndarray, head: np.ndarray, size: int) -> np.ndarray:
+    """Each node's strongly connected component."""
+    from scipy.sparse import csgraph
+
+    return csgraph.connected_components(_adjacency(tail, head, size), connection="strong")[1]
+
+
+def topological_rank(tail: np.ndarray, head: np.ndarray, size: int) -> np.ndarray | None:
+    """A numbering in which every edge leads to a lower number, or None if there is a cycle."""
+    # SciPy numbers a component when its search has finished with all that it leads to.
+    rank = components(tail, head, size)
+    return rank if (rank[tail] > rank[head]).all() else None
+
+
+def shortest_paths(
+    tail: np.ndarray, head: np.ndarray, cost: np.ndarray, size: int, target: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each node's distance to the target, and the next node on its way. No cost is negative."""
+    from scipy.sparse import csgraph, csr_array
+
+    # Built by hand, since SciPy's conversions would add up parallel edges.
+    order, starts = grouped(head, size)
+    reverse = csr_array((cost[order], tail[order].astype(np.int32), starts), (size, size))
+    return csgraph.dijkstra(reverse, indices=target, return_predecessors=True)
+
+
+def longest_paths(tail: np.ndarray, head: np.ndarray, rank: np.ndarray) -> np.ndarray:
+    """The most edges on any path from each node, in a graph with this topological rank."""
+    # A path's cost is the rank of its start less its number of edges, so the shortest is longest.
+    size = len(rank)
+    cost = np.r_[rank[tail] - rank[head] - 1, rank].astype(float)
+    tail, head = np.r_[tail, :size], np.r_[head, np.full(size, size)]
+    return rank - shortest_paths(tail, head, cost, size + 1, size)[0][:size].astype(int)
+
+
+def width_and_depth(tail: np.ndarray, head: np.ndarray, size: int) -> tuple[int, int]:
+    """Roughly the widest level of a breadth-first search, and the number of levels.
+
+    Edges are taken both ways. Hubs are set aside first, and each adds one to the width.
+    """
+    from scipy.sparse import csgraph
+
+    degree = np.bincount(tail, minlength=size) + np.bincount(head, minlength=size)
+    hub = degree > 32 + 8 * degree.mean()
+    plain = ~hub[tail] & ~hub[head]
+    graph = _adjacency(tail[plain], head[plain], size).astype(float)
+    part = csgraph.connected_components(graph, directed=False)[1]
+    root = np.argmax(part == np.bincount(part).argmax())
+    order, parent = csgraph.breadth_first_order(graph, root, directed=False)
+    place = np.empty(size, int)
+    place[order] = np.arange(len(order))
+    # A node comes about one level's width after its parent.
+    widths = place[order[1:]] - place[parent[order[1:]]]
+    return int(widths.max(initial=1) + hub.sum()), int((1 / widths).sum()) + 1

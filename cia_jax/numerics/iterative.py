@@ -1,0 +1,78 @@
+"""Solving `x = b + P x` by repeated products with a substochastic P, in every lane at once."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .primitives import anywhere
+
+# Products between two looks at the residual. A look costs about three.
+BLOCK = 12
+
+
+class _State(NamedTuple):
+    x: Array
+    residual: Array
+    step: Array
+    """The last change in `x`."""
+    effect: Array
+    """What that took off the residual."""
+    excess: Array
+    """`[L]`: how far the residual is from its goal."""
+    spent: Array
+
+
+def iterate(
+    product: Callable[[Array], Array],
+    b: Array,
+    goal: Array,
+    reduction: Array | float,
+    budget: Array,
+    transposed: bool,
+) -> tuple[Array, Array, Array]:
+    """`x` for `b` `[S, L]`, the lanes that were solved, and the products that were spent.
+
+    A lane is solved when the residual's excess over each state's `goal` has shrunk by `reduction`.
+    After a block of plain sweeps, the conjugate residual method combines their step with the one
+    before. That is kept only where it does better than the sweeps, in the norm that P never
+    stretches. So it cannot break down, and it removes slow modes in a few blocks.
+    """
+
+    def norm(x: Array) -> Array:
+        return jnp.abs(x).sum(0) if transposed else jnp.abs(x).max(0)
+
+    def excess(residual: Array) -> Array:
+        return jnp.maximum(jnp.abs(residual) - goal, 0).sum(0)
+
+    def advance(s: _State) -> _State:
+        swept = lax.fori_loop(1, BLOCK - 1, lambda _, x: s.residual + product(x), s.residual)
+        effect = swept - product(swept)
+        plain = s.residual - effect
+        more, again = _least_squares(effect, s.effect, plain)
+        better = norm(plain - more * effect - again * s.effect) < norm(plain)
+        more, again = jnp.where(better, more, 0), jnp.where(better, again, 0)
+        step, effect = (1 + more) * swept + again * s.step, (1 + more) * effect + again * s.effect
+        residual = s.residual - effect
+        return _State(s.x + step, residual, step, effect, excess(residual), s.spent + BLOCK)
+
+    # In units of b, so that squares neither overflow nor vanish.
+    unit = jnp.maximum(jnp.abs(b).sum(0), jnp.finfo(b.dtype).tiny * 2**10)
+    b, goal, zero = b / unit, goal / unit, jnp.zeros_like(b)
+    start = _State(zero, b, zero, zero, excess(b), jnp.int32(0))
+    enough = reduction * start.excess
+    end = lax.while_loop(
+        lambda s: anywhere((s.excess > enough) & (s.spent < budget)), advance, start
+    )
+    return unit * end.x, end.excess <= enough, end.spent
+
+
+def _least_squares(u: Array, v: Array, target: Array) -> tuple[Array, Array]:
+    """The multiples of `u` and `v` whose sum is nearest the target. `v` may be 0."""
+    uu, uv, vv = (u * u).sum(0), (u * v).sum(0), (v * v).sum(0)
+    ut, vt = (u * target).sum(0), (v * target).sum(0)
+    along = uv / uu
+    across = vv - along * uv
+    second = jnp.where(across > 1e-5 * vv, (vt - along * ut) / across, 0)
+    return ut / uu - along * second, second

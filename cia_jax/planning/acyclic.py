@@ -1,0 +1,70 @@
+"""Plans with no horizon in a model with no cycle: one pass over the states, from last to first."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..numerics.softmax import finite_part
+from .backup import Backup
+from .chain import Chain
+from .problem import Problem
+from .residual import Residual
+from .solution import Solution, Status
+
+
+def solve(problem: Problem) -> Solution:
+    """Backs up each state once, after all that it can lead to."""
+    backup, storage = Backup.of(problem), problem.storage
+    assert storage.schedule is not None
+
+    def back_up(values: tuple[Array, Array], rows: Array) -> tuple[tuple[Array, Array], None]:
+        high, low = values
+        part = storage.only(rows, backup)
+        high = _written(high, rows, finite_part(part.sweep(high + low)))
+        # Centred on that first answer, a second backup finds what its rounding left out.
+        return (high, _written(low, rows, part.centred(high).sweep(low, precise=True))), None
+
+    (high, low), _ = lax.scan(back_up, (backup.zeros, backup.zeros), storage.schedule.chunks)
+    fits = jnp.isfinite(high.sum(0) * 0 + finite_part(low).sum(0))
+    status = jnp.where(fits, Status.CONVERGED, Status.OUT_OF_PRECISION)
+    status = jnp.where(problem.arrays.valid, status, Status.BAD_INPUT).astype(jnp.int32)
+    now, ok = Residual.of(backup, high, low), status == Status.CONVERGED
+    return Solution(
+        offset=jnp.where(ok, high, 0).T,
+        relative=jnp.where(ok, low, 0).T,
+        status=status,
+        level=backup.zeros[:1].T,
+        iterations=jnp.ones_like(status),
+        error_bound=len(storage.schedule.chunks) * now.doubt.max(0),
+        tie=jnp.where(ok, now.tie, 0).T,
+    )
+
+
+def substitution(chain: Chain) -> Callable[[Array, bool], Array]:
+    """A function `(b, transposed) -> x` that solves `(I − P) x = b` in one pass."""
+    storage = chain.transitions.storage
+    assert storage.schedule is not None
+    chunks = storage.schedule.chunks
+
+    def pull(x: Array, rows: Array) -> tuple[Array, None]:
+        part = storage.only(rows, chain)
+        return _written(x, rows, part.transitions.storage.at_rows(x) + part.pull(x)), None
+
+    def push(mass: Array, rows: Array) -> tuple[Array, None]:
+        part = storage.only(rows, chain)
+        here = mass.at[rows].get(mode="fill", fill_value=0)
+        flows = jax.tree.map(lambda w: jnp.where(w == 0, 0, w * here), part.weights())
+        chosen = part.transitions.storage
+        assert chosen.layout is not None
+        return mass.at[chosen.layout.next_state[0]].add(chosen.join(flows)[0]), None
+
+    def solve(b: Array, transposed: bool = False) -> Array:
+        return lax.scan(push if transposed else pull, b, chunks, reverse=transposed)[0]
+
+    return solve
+
+
+def _written(table: Array, rows: Array, x: Array) -> Array:
+    return table.at[rows].set(x, mode="drop", wrap_negative_indices=False)

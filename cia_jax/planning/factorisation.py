@@ -1,0 +1,98 @@
+"""Solving a chain's linear system by sparse LU on the host, if that is worth its cost."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from ..numerics import sparse_lu
+from ..numerics.compensated import split_float64
+from ..numerics.host import on_host
+from .chain import Chain
+
+# A plan needs about this many factorisations, or twice its depth in sweeps.
+_FACTORISATIONS = 4
+
+
+class _System(NamedTuple):
+    """A chain with its outcomes listed, `[slots]` or `[slots, L]`, and the effort so far."""
+
+    pair: Any
+    next_state: Any
+    possible: Any
+    weight: Any
+    leak: Any
+    spent: Any
+    patience: Any
+
+
+def solve(
+    chain: Chain, b: Array, wanted: Array, spent: Array, patience: Array, transposed: bool
+) -> tuple[Array, Array, Array, Array]:
+    """The high and low parts of `x`, their relative error, and the patience, now known.
+
+    The error is NaN in lanes that are not `wanted`, and in all while sweeps are the better bet.
+    """
+    storage = chain.transitions.storage
+    possible = (storage.flatten(chain.transitions.onward) > 0).any(-1)
+    weight = storage.flatten(chain.weights()).T
+    system = _System(*storage.slots(), possible, weight, chain.leak.T, spent, patience)
+    x, low, error, patience = _solver(transposed)(system, b.T[None], wanted[None])
+    return x[0].T, low[0].T, error[0], patience
+
+
+def _solver(transposed: bool) -> Any:
+    """Takes `b` as `[columns, L, S]`, so that `vmap` over it shares each factorisation."""
+
+    @custom_vmap
+    def run(system: _System, b: Array, wanted: Array) -> tuple:
+        like = b, b, b[..., 0], system.patience
+        return on_host(functools.partial(_solve, transposed), like, system, b, wanted)
+
+    @run.def_vmap
+    def mapped(size: int, is_mapped: list, *operands: Any) -> tuple:
+        def whole(x: Array, has_axis: bool) -> Array:
+            return x if has_axis else jnp.broadcast_to(x, (size, *x.shape))
+
+        if any(is_mapped[0]):
+            each = jax.tree.map(whole, operands, tuple(is_mapped))
+            return lax.map(lambda xs: run(*xs), each), (True,) * 4
+        sides = map(whole, operands[1:], is_mapped[1:])
+        *results, patience = run(operands[0], *(x.reshape(-1, *x.shape[2:]) for x in sides))
+        results = [x.reshape(size, -1, *x.shape[1:]) for x in results]
+        return (*results, patience), (True, True, True, False)
+
+    return run
+
+
+def _solve(transposed: bool, system: _System, b: np.ndarray, wanted: np.ndarray) -> tuple:
+    size, patience = b.shape[-1], float(system.patience)
+    state, head = system.pair % size, system.next_state
+    x, error = np.zeros(b.shape), np.full(b.shape[:2], np.nan)
+    for lane in np.flatnonzero(wanted.any(0)):
+        matrix = sparse_lu.Matrix.of_chain(state, head, system.weight[lane], system.leak[lane])
+        if (rank := matrix.rank()) is None:
+            patience = _patience(system, state) if np.isnan(patience) else patience
+            if system.spent < patience:
+                continue
+        solve = matrix.factorised(rank)
+        x[:, lane] = solve(b[:, lane].T, transposed).T
+        # Rounding is magnified by the expected number of steps.
+        steps = solve(np.ones(size))
+        error[:, lane] = sparse_lu.EPS * steps.max() if (steps > 0).all() else np.inf
+    return *split_float64(x, b.dtype), error, patience
+
+
+def _patience(system: _System, state: np.ndarray) -> float:
+    """The sweeps that cost as much as the factorisations, or 0 if sweeps will surely need more."""
+    n_lanes, size = system.leak.shape
+    edges = state[system.possible], system.next_state[system.possible]
+    cost, depth = sparse_lu.cost_and_depth(*edges, size)
+    # In nanoseconds. Up to five lanes cost as little as one.
+    sweep = 5000 + 0.3 * len(state) * max(1, n_lanes / 5)
+    patience = _FACTORISATIONS * n_lanes * cost / sweep
+    return 0.0 if 2 * min(depth, 10 / system.leak.min()) >= patience else patience

@@ -1,0 +1,237 @@
+"""The fixed point of the backup by Newton's method, which is soft policy iteration.
+
+Values are a high and a low float, with the backup centred on the high one, so that float32
+resolves a reward of 0.001 under a value of 100,000. Each state's residual is judged against the
+terms that make it up, so a huge value elsewhere has no say. Between Newton steps come plain sweeps,
+which always converge, and whose number grows whenever a round gains too little.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..numerics.compensated import two_sum
+from ..numerics.primitives import anywhere
+from . import linear
+from .backup import Backup
+from .chain import Chain
+from .problem import Method, Problem
+from .residual import Residual
+from .solution import Solution, Status
+
+RUNNING = -1
+# Where rounding allows no better, this share of a state's scale passes as its error.
+LOOSEST_TOLERANCE = 1e-3
+# A Newton step is solved until this much of the residual is left.
+_FORCING = 0.02
+_MOST_SINGULAR_ROUNDS = 12
+
+
+def precision(dtype: jnp.dtype) -> float:
+    """The residual at which a solve stops by default, as a share of the terms that make it up."""
+    return max(4 * float(jnp.finfo(dtype).eps), 2e-13)
+
+
+class Lanes(NamedTuple):
+    """The state of each lane, `[S, L]` or `[L]`. It freezes when the lane's status is set."""
+
+    offset: Array
+    relative: Array
+    status: Array
+    iterations: Array
+    error: Array
+    tie: Array
+    excess: Array
+    """The sum of what the residuals had beyond their goals, in the last round."""
+    stalls: Array
+    """The rounds in a row in which a whole Newton step left a residual that is nearly rounding."""
+    singular: Array
+    """The rounds that gained little from a linear system that was singular to rounding."""
+
+    @classmethod
+    def at_zero(cls, backup: Backup, valid: Array) -> Self:
+        """Before the first round."""
+        zeros = backup.zeros
+        count, never = zeros[0].astype(jnp.int32), zeros[0] + jnp.inf
+        status = count + jnp.where(valid, RUNNING, jnp.int32(Status.BAD_INPUT))
+        start = two_sum(zeros, jnp.where(backup.terminal, backup.terminal_value, zeros))
+        return cls(*start, status, count, never, zeros, never, count, count)
+
+    def where(self, lanes: Array, other: Self) -> Self:
+        """This state in the flagged lanes, and `other` in the rest."""
+        return jax.tree.map(lambda x, y: jnp.where(lanes, x, y), self, other)
+
+    def ending(self, lanes: Array, status: Array | int) -> Self:
+        """With this status for the flagged lanes that are still running."""
+        status = jnp.where(lanes & (self.status == RUNNING), status, self.status)
+        return self._replace(status=status.astype(jnp.int32))
+
+    def solution(self, **more: Array) -> Solution:
+        """The result, with harmless numbers for the lanes that failed."""
+        ok = self.status == Status.CONVERGED
+        offset, relative, tie = (jnp.where(ok, x, 0).T for x in (*self[:2], self.tie))
+        level = jnp.zeros_like(offset[:, :1])
+        return Solution(
+            offset, relative, self.status, level, self.iterations, self.error, tie, **more
+        )
+
+
+class Pace(NamedTuple):
+    """What all lanes share."""
+
+    sweeps: Array
+    """The number of plain sweeps after a Newton step."""
+    effort: linear.Effort
+
+    @classmethod
+    def first(cls) -> Self:
+        """Before the first round."""
+        return cls(jnp.int32(4), linear.Effort.none())
+
+
+class Progress(NamedTuple):
+    """How near each lane is to the fixed point."""
+
+    goal: Array
+    """`[S, L]`: the residual that is small enough."""
+    tolerated: Array | float
+    """The part of that which the user's tolerance allows."""
+    excess: Array
+    settled: Array
+    slow: Array
+    """Whether the last round gained little."""
+    broken: Array
+    """Whether some value has left the range of its float type."""
+
+    @classmethod
+    def of(cls, now: Residual, lanes: Lanes, backup: Backup, method: Method) -> Self:
+        """From the residual, and from what the last round saw."""
+        tolerated: Array | float = 0.0
+        if method.tolerance is not None:
+            # Summed along any chain, each of these two is at most the scale.
+            acting = ~backup.terminal & (lanes.relative > -jnp.inf)
+            least = jnp.where(acting, jnp.abs(lanes.offset), jnp.inf).min(0)
+            share = now.earned + backup.leak * jnp.where(least < jnp.inf, least, 0)
+            tolerated = method.tolerance / 2 * share
+        goal = jnp.maximum(precision(now.terms.dtype) * now.terms, tolerated)
+        # A value that has just fallen to −inf counts as a large residual.
+        size = jnp.where(now.change == -jnp.inf, 2**20 * goal, jnp.abs(now.change))
+        excess = jnp.maximum(size - goal, 0).sum(0)
+        settled = jnp.maximum(size - goal * 4.0**lanes.stalls, 0).sum(0) == 0
+        return cls(
+            goal, tolerated, excess, settled, excess > lanes.excess / 4, ~jnp.isfinite(excess)
+        )
+
+
+def solve(problem: Problem) -> Solution:
+    """Iterates until every lane has converged or failed. Every lane must have a discount."""
+    backup, method = Backup.of(problem), problem.method
+
+    def advance(state: tuple[Lanes, Pace]) -> tuple[Lanes, Pace]:
+        lanes, pace = state
+        now = Residual.of(backup, lanes.offset, lanes.relative)
+        progress = Progress.of(now, lanes, backup, method)
+        lanes = concluded(lanes, now, progress, progress.settled, 1 / backup.leak, method)
+        lanes = lanes.ending(progress.broken, Status.OUT_OF_PRECISION)
+        running = lanes.status == RUNNING
+
+        def improve() -> tuple[Lanes, Pace]:
+            source = jnp.where(running & (now.change > -jnp.inf), now.change, 0)
+            step = newton_step(now.chain, source, progress.goal, True, pace, backup, method)
+            return improved(lanes, now, progress, step, running, pace, method)
+
+        return lax.cond(anywhere(running), improve, lambda: (lanes, pace))
+
+    start = Lanes.at_zero(backup, problem.arrays.valid), Pace.first()
+    return lax.while_loop(lambda s: anywhere(s[0].status == RUNNING), advance, start)[0].solution()
+
+
+def concluded(
+    lanes: Lanes, now: Residual, progress: Progress, done: Array, steps: Array, method: Method
+) -> Lanes:
+    """Ends the lanes that are `done`, given a bound on their expected number of discounted steps.
+
+    A state's error is the sum of the residuals along the chain, and its scale is the sum of what is
+    earned. Their ratio is at most its largest at any one step. The other terms of a residual are
+    changes in value, whose sum exceeds the scale by no more than the root of the number of steps.
+    """
+    eps = jnp.finfo(now.terms.dtype).eps
+    doubt = jnp.maximum(now.doubt - progress.tolerated, 0)
+    by_step, by_terms, worst = (
+        x.max(0) for x in (doubt / now.earned, doubt / now.terms, now.doubt)
+    )
+    share = jnp.fmin(by_step, by_terms * (1 + jnp.sqrt(steps) + eps * steps))
+    resolved = share <= max(LOOSEST_TOLERANCE, method.tolerance or 0)
+    # Any longer, and the length could rest on a probability that was too small to store.
+    resolved &= steps < jnp.finfo(now.terms.dtype).tiny ** -0.5
+    running = lanes.status == RUNNING
+    lanes = lanes._replace(
+        iterations=lanes.iterations + running,
+        error=jnp.where(running, worst * steps, lanes.error),
+        tie=jnp.where(running & done, jnp.maximum(lanes.tie, now.tie), lanes.tie),
+    )
+    lanes = lanes.ending(done, jnp.where(resolved, Status.CONVERGED, Status.OUT_OF_PRECISION))
+    return lanes.ending(lanes.iterations >= method.max_iterations, Status.OUT_OF_ITERATIONS)
+
+
+def newton_step(
+    chain: Chain,
+    source: Array,
+    goal: Array,
+    roughly: Array | bool,
+    pace: Pace,
+    backup: Backup,
+    method: Method,
+) -> linear.Attempt:
+    """`Σ Pᵗ source`, as far as this round's share of the work goes."""
+    # What is already rounding would only distract from the next largest scale.
+    source = jnp.where(jnp.abs(source) > goal / 8, source, 0)
+    attempt = linear.inverse(chain, method.linear, _greedy_product(chain, backup, method))
+    return attempt(source, goal / 2, _FORCING * roughly, 16 + 2 * pace.sweeps, pace.effort, False)
+
+
+def _greedy_product(chain: Chain, backup: Backup, method: Method) -> Callable | None:
+    return None
+
+
+def improved(
+    lanes: Lanes,
+    now: Residual,
+    progress: Progress,
+    step: linear.Attempt,
+    stepping: Array,
+    pace: Pace,
+    method: Method,
+) -> tuple[Lanes, Pace]:
+    """The state after a Newton step and its sweeps, in the lanes that are `stepping`."""
+    eps = jnp.finfo(step.x.dtype).eps
+    length = jnp.abs(step.x).sum(0)
+    usable, dying = jnp.isfinite(length), now.change == -jnp.inf
+    moved = jnp.where(dying, -jnp.inf, lanes.relative + jnp.where(usable, step.x, 0))
+    sweeps = jnp.where(anywhere(stepping) & (method.linear != "dense"), pace.sweeps, 0)
+    if method.linear != "dense":
+        moved = lax.fori_loop(0, sweeps, lambda _, x: now.centred.sweep(x, precise=True), moved)
+    offset, relative = two_sum(lanes.offset, moved)
+
+    residual = jnp.abs(jnp.where(dying, 0, now.change))
+    near = jnp.maximum(residual - 256 * progress.goal, 0).sum(0) == 0
+    stalled = near & progress.slow & step.finished
+    error = jnp.where(jnp.isnan(step.host_error), eps * length / residual.sum(0), step.host_error)
+    singular = progress.slow & step.finished & ~near & (~usable | (error > 1 / 64))
+    new = lanes._replace(
+        offset=offset,
+        relative=relative,
+        iterations=lanes.iterations + sweeps,
+        tie=jnp.zeros_like(offset),
+        excess=progress.excess,
+        stalls=jnp.where(stalled, lanes.stalls + 1, lanes.stalls * near),
+        singular=lanes.singular + singular,
+    )
+    new = new.ending(new.singular > _MOST_SINGULAR_ROUNDS, Status.OUT_OF_PRECISION)
+    slow = anywhere((lanes.status == RUNNING) & (progress.slow | ~step.finished))
+    more = jnp.minimum(pace.sweeps + 1 + pace.sweeps // 3, method.max_iterations // 4 + 1)
+    pace = Pace(jnp.where(slow, more, pace.sweeps), step.effort.plus(sweeps))
+    return new.where(stepping, lanes), pace
