@@ -1,22 +1,38 @@
 """The `cia-jax` command. Nothing heavy is imported until the arguments have been parsed."""
 
+import atexit
 import importlib
 import io
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
-
-import typer
+from typing import TYPE_CHECKING
 
 from ..io.text import printable
-from .options import Options, app
+from . import process
+
+if TYPE_CHECKING:
+    from .options import Options
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit status."""
-    arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    """Run one command and return its exit status. Ctrl-C and SIGTERM end the whole process."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A label may not fit the terminal.
+    with process.stopping_at_once(), process.outliving_readers():
+        status = _parse_and_run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
+        if argv is None:
+            # Registered last, so it runs before JAX's clean-up, where Ctrl-C prints a traceback.
+            atexit.register(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
+    return status
+
+
+def _parse_and_run(arguments: list[str]) -> int:
+    import typer
+
+    from .options import Options, app
+
     try:
         parsed = app(arguments, prog_name="cia-jax", standalone_mode=False)
     except typer.TyperException as error:
@@ -26,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return _run(parsed) if isinstance(parsed, Options) else parsed
 
 
-def _run(options: Options) -> int:
+def _run(options: "Options") -> int:
     try:
         import jax
 

@@ -1,5 +1,6 @@
 """The files that `--out` and `--plot` name."""
 
+import io
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..io.text import printable
-from . import terminal
+from . import process, terminal
 from .options import Options
 
 _TABLES, _PICTURES = (".csv", ".tsv", ".json"), (".png", ".svg", ".pdf")
@@ -45,24 +46,33 @@ def save(
         return
     import pandas as pd
 
-    from ..io.output import replacing, write_table
+    from ..io.output import remove_scratch, replacing, table_writer
 
-    with ExitStack() as stack, terminal.progress("writing"):
+    with terminal.progress("writing"):
+        # The long calls come first, while a signal can still end the process at once.
+        writers: dict[Path, Callable[[Path], object]] = {}
         if options.plot:
-            _save_picture(draw, caption, stack.enter_context(replacing(options.plot)))
+            picture = _picture(draw, caption, options.plot.suffix[1:])
+            writers[options.plot] = lambda scratch: scratch.write_bytes(picture)
         if options.out:
-            write_table(pd.DataFrame(columns()), options.out)
+            writers[options.out] = table_writer(pd.DataFrame(columns()), options.out)
+        with process.stopping_after(remove_scratch), ExitStack() as replacements:
+            for path, write in writers.items():
+                write(replacements.enter_context(replacing(path)))
+            with process.not_stopping():
+                replacements.close()
     for path in filter(None, (options.out, options.plot)):
         terminal.say(f"wrote {path}")
 
 
-def _save_picture(draw: Callable[[], Any], caption: str, path: Path) -> None:
+def _picture(draw: Callable[[], Any], caption: str, kind: str) -> bytes:
     from matplotlib import pyplot as plt
 
     plt.switch_backend("agg")  # There may be no display.
     figure = np.ravel(draw())[0].figure
     try:
         figure.suptitle(printable(caption), parse_math=False, color="dimgrey", fontsize="medium")
-        figure.savefig(path, dpi=130)
+        figure.savefig(picture := io.BytesIO(), format=kind, dpi=130)
+        return picture.getvalue()
     finally:
         plt.close(figure)

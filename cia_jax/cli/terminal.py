@@ -51,10 +51,17 @@ def _cells(column: np.ndarray, aligned: bool) -> list[str]:
     return ["" if math.isnan(cell) else format(float(cell), style) for cell in column]
 
 
+class _CursorKept(Console):
+    """A signal ends the process with no chance to show a hidden cursor again."""
+
+    def show_cursor(self, show: bool = True) -> bool:
+        return False
+
+
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[int, int], None]]:
     """A bar on standard error, or lines in a log, and the function (done, total) that moves it."""
-    console = Console(stderr=True)
+    console = _CursorKept(stderr=True)
     if not console.is_terminal:
         yield _log_lines(label)
         return

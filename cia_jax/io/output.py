@@ -3,9 +3,9 @@
 import json
 import math
 import os
+import secrets
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from .numbers import unambiguous
 from .text import defuse, name_key
 
 _LABELS = ("state", "action", "nextstate", "episode", "task")
+_scratch_folders: set[Path] = set()
 
 
 @contextmanager
@@ -23,27 +24,44 @@ def replacing(path: str | Path) -> Iterator[Path]:
     """Yield a scratch path, which takes the place of `path` only if the block succeeds."""
     target = Path(path).resolve()  # A link keeps pointing at the result.
     # A folder beside the target is on the same file system, where a rename is atomic.
-    with tempfile.TemporaryDirectory(prefix=".cia-jax-", dir=target.parent) as folder:
+    folder = target.parent / f".cia-jax-{secrets.token_hex(8)}"
+    _scratch_folders.add(folder)  # Before it exists, since a signal can come at any moment.
+    try:
+        folder.mkdir(0o700)
         scratch = Path(folder, Path(path).name)
         yield scratch
         if target.exists():
             shutil.copymode(target, scratch)
         os.replace(scratch, target)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        _scratch_folders.remove(folder)
+
+
+def remove_scratch() -> None:
+    """Remove what unfinished `replacing` blocks have written, for a process about to end."""
+    for folder in list(_scratch_folders):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_table(frame: pd.DataFrame, path: str | Path) -> None:
     """Write a `.csv`, a `.tsv`, or a `.json` list of rows. Labels read back unchanged."""
+    write = table_writer(frame, path)
+    with replacing(path) as scratch:
+        write(scratch)
+
+
+def table_writer(frame: pd.DataFrame, path: str | Path) -> Callable[[Path], None]:
+    """A function that writes in the format of `path`. Work on whole columns is done beforehand."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".csv", ".tsv", ".json"):
         raise ValueError(f"{path}: a table's name must end in .csv, .tsv or .json")
-    with replacing(path) as scratch:
-        if suffix == ".json":
-            _write_json(frame, scratch)
-        else:
-            _write_delimited(frame, scratch, "," if suffix == ".csv" else "\t")
+    if suffix == ".json":
+        return lambda scratch: _write_json(frame, scratch)
+    return _delimited_writer(frame, "," if suffix == ".csv" else "\t")
 
 
-def _write_delimited(frame: pd.DataFrame, path: Path, delimiter: str) -> None:
+def _delimited_writer(frame: pd.DataFrame, delimiter: str) -> Callable[[Path], None]:
     frame = frame.rename(columns=lambda name: defuse(str(name)))
     is_ascii = "".join(frame.columns).isascii()
     for name, column in frame.items():
@@ -58,7 +76,9 @@ def _write_delimited(frame: pd.DataFrame, path: Path, delimiter: str) -> None:
     # Excel garbles accents unless a byte-order mark tells it that the file is UTF-8.
     encoding = "utf-8" if is_ascii else "utf-8-sig"
     # A cell is quoted if it holds a character of the line ending, so both must be in that.
-    frame.to_csv(path, sep=delimiter, index=False, encoding=encoding, lineterminator="\r\n")
+    return lambda path: frame.to_csv(
+        path, sep=delimiter, index=False, encoding=encoding, lineterminator="\r\n"
+    )
 
 
 def _write_json(frame: pd.DataFrame, path: Path) -> None:
