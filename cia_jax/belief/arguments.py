@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -54,6 +55,37 @@ def sensor_of(sensor: Any, n_states: int, dtype: Any) -> Array:
             " states" + (". Transpose it with swapaxes(-2, -1)" if n_states in shape[-1:] else "")
         )
     return distribution("sensor", sensor, {"state": n_states, "observation": shape[-1]}, dtype)
+
+
+def bracketed(infer: Callable, mdp: MDP, sensor: Array | None, throw: bool) -> Any:
+    """`infer(mdp, sensor)`, less whatever depends on the size of a faint probability.
+
+    Bayes' rule can magnify one without limit. Its true size lies between 0 and what is stored, so
+    a result stands if both ends give it.
+    """
+    upper = infer(mdp, sensor)
+    entry = (
+        checks.faint_entry("sensor", sensor, ["state", "observation"])
+        or checks.faint_entry("probability", mdp.probability, list(dict(mdp.outcome_axes)))
+        or checks.faint_entry("initial", mdp.given_initial, ["state"])
+    )
+    if entry is None:
+        return upper
+    probability, initial, sensor = jax.tree.map(
+        lambda p: jnp.where(checks.is_faint(p), 0, p), (mdp.probability, mdp.given_initial, sensor)
+    )
+    lower = infer(dataclasses.replace(mdp, probability=probability, given_initial=initial), sensor)
+
+    def agreed(x: Array, other: Array) -> Array:
+        if x.dtype == bool:
+            return x
+        rounding = 16 * jnp.finfo(x.dtype).eps
+        same = jnp.isclose(x, other, rounding, rounding, equal_nan=True)
+        if throw and checks.is_known(same) and not np.asarray(same).all():
+            raise ValueError(f"what was seen makes very small probabilities matter, and {entry}")
+        return x * jnp.where(same, 1, jnp.nan)
+
+    return jax.tree.map(agreed, upper, lower)
 
 
 def codes(name: str, x: Any, size: int, axes: tuple[str, ...] = ("step",)) -> Array:

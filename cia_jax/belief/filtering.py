@@ -112,7 +112,11 @@ def _infer(
         (6 if hindsight else 3) * members * steps * mdp.n_states * sensor.dtype.itemsize,
         f"beliefs for {mdp.n_states:,} states, {steps:,} steps, a batch of {members:,}",
     )
-    beliefs, ruled_out = _beliefs(mdp, settings, tables, hindsight)
+
+    def infer(mdp: MDP, sensor: Array) -> tuple[Beliefs, Array]:
+        return _beliefs(mdp, settings, tables | {"sensor": sensor}, hindsight)
+
+    beliefs, ruled_out = arguments.bracketed(infer, mdp, sensor, throw)
     if throw and checks.is_known(beliefs.state) and (flags := np.asarray(ruled_out)).any():
         *member, step = index = checks.first(flags)
         seen = np.broadcast_to(observations, flags.shape)[index]

@@ -1,5 +1,6 @@
 """Which of a batch of plans an agent is following, from part of its path."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike
 
 from ..model import checks
 from ..model.drawing import next_states
+from ..model.mdp import MDP
 from ..model.memory import require_memory
 from ..model.transitions import Transitions
 from ..numerics.failure import nan_unless
@@ -79,7 +81,7 @@ def infer_goal(
     prior = np.ones(members, dtype) if prior is None else checks.as_array("prior", prior)
     if prior.shape != members:
         raise ValueError(f"prior has shape {prior.shape}, but the plan's batch is {members}")
-    prior = checks.checked("prior", prior, checks.WEIGHT, {}, dtype)
+    prior = checks.weights("prior", prior, checks.WEIGHT, {}, dtype)
     if checks.is_known(prior) and not np.asarray(prior).any():
         raise ValueError("prior is 0 for every plan")
     if sensor is None and checks.is_known(path) and checks.is_known(actions):
@@ -89,7 +91,11 @@ def infer_goal(
         numbers * (4 if sensor is None else 4 + mdp.n_states) * dtype.itemsize,
         f"{math.prod(paths):,} paths of {path.shape[-1]:,} steps under {prior.size:,} plans",
     )
-    goals = _goals(plan, path, actions, sensor, prior)
+
+    def infer(mdp: MDP, sensor: Array | None) -> Goals:
+        return _goals(dataclasses.replace(plan, mdp=mdp), path, actions, sensor, prior)
+
+    goals = arguments.bracketed(infer, mdp, sensor, throw)
     if throw and checks.is_known(goals.posterior):
         _require_explained(plan, np.asarray(prior), goals, np.asarray(path))
     return goals

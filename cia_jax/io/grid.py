@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from ..model.checks import kept_possible
 from ..model.mdp import MDP
 from ..model.memory import require_memory
 from .text import quoted
@@ -145,7 +146,8 @@ class Grid:
             [steps.index(step) for step in [(down, right), (-right, down), (right, -down)]]
             for down, right in steps
         ]
-        chances = np.array([1 - slip, slip / 2, slip / 2], jax.dtypes.canonicalize_dtype(float))
+        given = np.array([1 - slip, slip / 2, slip / 2])
+        chances = kept_possible(given.astype(jax.dtypes.canonicalize_dtype(float)), given)
         n_outcomes = 3 if slip else 1
         size = np.count_nonzero(self.free) * len(steps) * n_outcomes
         require_memory(int(size) * (4 + chances.itemsize), "the grid's successor table")

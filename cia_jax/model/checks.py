@@ -116,6 +116,49 @@ def checked(name: str, x: Any, rule: Rule, axes: dict[str, int], dtype: Any) -> 
     return on_device(narrowed)
 
 
+def weights(name: str, x: Any, rule: Rule, axes: dict[str, int], dtype: Any) -> Array:
+    """`checked` for numbers whose logarithm is taken, so that none above 0 may underflow."""
+    result = checked(name, x, rule, axes, dtype)
+    if is_known(x):
+        values = np.asarray(x)
+        if (lost := (values > 0) & (values < np.finfo(dtype).tiny)).any():
+            index = first(lost)
+            raise ValueError(
+                f"{place(name, index, list(axes))} is {values[index]!s}, which {dtype} would take"
+                f" for 0{_wider(dtype)}"
+            )
+    return result
+
+
+def kept_possible(rounded: np.ndarray, given: Any) -> np.ndarray:
+    """Raises, in place, each positive probability that XLA would flush to 0. It is then *faint*.
+
+    That moves a mean by nothing. Whatever can magnify a rare outcome must look for faint ones.
+    """
+    least = np.finfo(rounded.dtype).tiny
+    np.copyto(rounded, least, where=(rounded < least) & (given > 0))
+    return rounded
+
+
+def is_faint(probability: Any) -> Any:
+    """The entries whose size may have been lost, with room for having been normalised again."""
+    return (probability > 0) & (probability < 2 * np.finfo(probability.dtype).tiny)
+
+
+def faint_entry(name: str, x: Any, axes: Sequence[str]) -> str | None:
+    """What to tell the user of the first faint entry, if `x` is known and has one."""
+    if x is None or not is_known(x) or not (faint := is_faint(np.asarray(x))).any():
+        return None
+    return (
+        f"{place(name, first(faint), axes)} is above 0 but under {2 * np.finfo(x.dtype).tiny:.2g},"
+        f" too small for {x.dtype}. Set such entries to 0 if they do not matter{_wider(x.dtype)}"
+    )
+
+
+def _wider(dtype: Any) -> str:
+    return "" if dtype == np.float64 else "; to keep so small a number, use float64 throughout"
+
+
 def normalised(
     name: str,
     x: Any,
@@ -137,6 +180,7 @@ def normalised(
     values, divisor = np.asarray(x), np.where(sums == 0, 1, sums)
     divisor = divisor[..., None] if row is None else divisor.reshape(*sums.shape[:-2], -1)[..., row]
     result = np.divide(values, divisor, out=np.empty(values.shape, dtype), casting="same_kind")
+    result = kept_possible(result, values)
     return on_device(result, x.sharding if getattr(x, "committed", False) else None)
 
 

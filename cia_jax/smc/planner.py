@@ -86,7 +86,7 @@ def plan(
     if isinstance(model := getattr(step, "__self__", None), Tabular):
         model.check(state, n_actions)
     dtype = checks.float_type(temperature, discount, *jax.tree.leaves(state))
-    temperature = checks.checked("temperature", temperature, checks.POSITIVE, {}, dtype)
+    temperature = checks.weights("temperature", temperature, checks.POSITIVE, {}, dtype)
     discount = checks.checked("discount", discount, checks.FRACTION, {}, dtype)
     shape = checks.batch_shape({"temperature": temperature.shape, "discount": discount.shape})
     if 0 in shape:

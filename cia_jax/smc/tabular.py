@@ -63,7 +63,8 @@ class Tabular:
 
 def tabular(mdp: MDP, *, prior: str | None = None) -> Tabular:
     """A simulator of one model, with `prior` as for `solve` with the exact backup."""
-    settings = settings_of(mdp, horizon=1, backup="exact", prior=prior)
+    # The tables do not depend on the temperature, and 0 accepts probabilities however small.
+    settings = settings_of(mdp, temperature=0, horizon=1, backup="exact", prior=prior)
     if shape := batch_shape(mdp, settings):
         raise ValueError(f"mdp has batch shape {shape}, but a simulator takes one: use jax.vmap")
     return _tables(mdp, settings)
