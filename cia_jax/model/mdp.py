@@ -226,7 +226,7 @@ class MDP:
                     axes = dict(self.outcome_axes)
                     fields[name] = checks.checked(name, x, checks.REWARD, axes, dtype)
                 case "action_prior":
-                    fields[name] = checks.checked(name, x, checks.WEIGHT, pairs, dtype)
+                    fields[name] = checks.weights(name, x, checks.WEIGHT, pairs, dtype)
                 case _:
                     raise ValueError(
                         f"{name!r} cannot be replaced: choose from reward, outcome_reward,"

@@ -1,10 +1,12 @@
 """Checking the arguments of `solve`."""
 
+import dataclasses
 import math
 import numbers
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..model import checks
@@ -102,7 +104,30 @@ def settings_of(
     )
     if 0 in (shape := batch_shape(mdp, settings)):
         raise ValueError(f"the batch is empty: its shape is {shape}")
-    return settings
+    return _refusing_faint(mdp, settings)
+
+
+def _refusing_faint(mdp: MDP, settings: Settings) -> Settings:
+    """The exact backup and risk weigh an outcome by an exponential, which can outgrow any rarity.
+
+    At a temperature or a risk of 0 it matters only that the outcome is possible.
+    """
+    exact = settings.method.backup == "exact"
+    tilt = settings.temperature if exact else settings.risk
+    if tilt is None or (checks.is_known(tilt) and not np.asarray(tilt).any()):
+        return settings
+    arrays = {"probability": (mdp.probability, list(dict(mdp.outcome_axes)))}
+    if exact and mdp.given_initial is not None:
+        arrays["initial"] = mdp.given_initial, ["state"]
+    temperature = settings.temperature
+    for name, (x, axes) in arrays.items():
+        if entry := checks.faint_entry(name, x, axes):
+            what = "the exact backup" if exact else "risk"
+            raise ValueError(f"{what} can make the rarest outcome matter, and {entry}")
+        if not checks.is_known(x):
+            # Traced input cannot raise, and a NaN temperature marks the plan as invalid.
+            temperature += jnp.where(checks.is_faint(x).any() & tilt.any(), jnp.nan, 0)
+    return dataclasses.replace(settings, temperature=temperature)
 
 
 def batch_shape(mdp: MDP, settings: Settings) -> tuple[int, ...]:
