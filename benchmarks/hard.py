@@ -14,9 +14,10 @@ from .sweeps import grid
 DISCOUNT, ERROR = 0.99, 0.01
 
 
-def hard():
-    mdp, arrays = grid()
-    truth = np.asarray(cia.solve(mdp, temperature=0, discount=DISCOUNT).value)
+def hard(side):
+    mdp, arrays = grid(side)
+    arrays = [np.asarray(x) for x in arrays]
+    truth = true_values(*arrays)
     tolerance = ERROR / np.abs(truth).max()
 
     def ours(**options):
@@ -26,24 +27,30 @@ def hard():
     for module, settings in (("quantecon", quantecon), ("mdpax", mdpax)):
         if find_spec(module):
             # Each peer gets the quickest of its settings that meets the error.
-            fair = [
-                s
-                for s in settings(*map(np.asarray, arrays))
-                if np.abs(s.run() - truth).max() < ERROR
-            ]
+            fair = [s for s in settings(*arrays) if np.abs(s.run() - truth).max() < ERROR]
             sides.append(min(fair, key=lambda side: best_of(side.run, 1)))
-    return Workload(sides, rtol=0, atol=2 * ERROR)
+    return Workload(sides, rtol=0, atol=ERROR, truth=truth)
+
+
+def matrix_of(next_state, probability):
+    """`[S · A, S]`, in float64."""
+    starts = np.arange(0, next_state.size + 1, next_state.shape[-1])
+    return scipy.sparse.csr_matrix((probability.ravel().astype(float), next_state.ravel(), starts))
+
+
+def true_values(next_state, probability, reward):
+    """By value iteration in float64, to a hundredth of the error that is allowed."""
+    matrix, value, change = matrix_of(next_state, probability), np.zeros(len(reward)), np.inf
+    while change > (1 - DISCOUNT) * ERROR / 100:
+        better = (reward + DISCOUNT * (matrix @ value).reshape(reward.shape)).max(-1)
+        value, change = better, np.abs(better - value).max()
+    return value
 
 
 def quantecon(next_state, probability, reward):
     from quantecon.markov import DiscreteDP
 
-    n_states, n_actions, width = next_state.shape
-    starts = np.arange(0, next_state.size + 1, width)
-    matrix = scipy.sparse.csr_matrix(
-        (probability.ravel().astype(float), next_state.ravel(), starts)
-    )
-    pairs = np.indices((n_states, n_actions)).reshape(2, -1)
+    matrix, pairs = matrix_of(next_state, probability), np.indices(reward.shape).reshape(2, -1)
     problem = DiscreteDP(reward.ravel().astype(float), matrix, DISCOUNT, *pairs)
     for k in (10, 20, 40, 80):
         for epsilon in (2 * ERROR, 20 * ERROR):

@@ -20,13 +20,14 @@ class Side:
 
 @dataclasses.dataclass
 class Workload:
-    """Our side first. The others must match it to `atol` plus `rtol` of its largest entry."""
+    """Our side first. All must match it, or `truth`, to `atol` plus `rtol` of its largest entry."""
 
     sides: list[Side]
     rtol: float = 1e-4
     atol: float = 0.0
     floor_seconds: float | None = None
     table_bytes: int | None = None
+    truth: np.ndarray | None = None
 
 
 def compiled(name, function, *arguments):
@@ -55,9 +56,12 @@ def measure(workload, rounds=3):
     for side in workload.sides:
         first, result = timed(side.run)
         ours = np.array(result) if ours is None else ours
-        error = float(np.abs(np.asarray(result) - ours).max())
-        if not error <= workload.atol + workload.rtol * np.abs(ours).max():
-            raise AssertionError(f"{side.name} differs from {workload.sides[0].name} by {error}")
+        truth = ours if workload.truth is None else workload.truth
+        differs = np.asarray(result) != truth  # Equal infinities agree.
+        error = float(np.abs(np.asarray(result)[differs] - truth[differs]).max(initial=0))
+        if not error <= workload.atol + workload.rtol * np.abs(truth[np.isfinite(truth)]).max():
+            source = workload.sides[0].name if workload.truth is None else "the truth"
+            raise AssertionError(f"{side.name} differs from {source} by {error}")
         del result
         rows.append(
             {
