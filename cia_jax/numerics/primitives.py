@@ -98,23 +98,58 @@ def _linear_transpose(cotangents: Sequence, *leaves: Any, **params: Any) -> list
     return [None] * (len(leaves) - len(result)) + result
 
 
-def _linear_batch(leaves: Sequence, axes: Sequence, **params: Any) -> tuple[list, list]:
+def _fronted(leaves: Sequence, axes: Sequence, inputs: Any) -> tuple[Any, tuple]:
+    """The mapped axes of the constants, and `(constants, x)` with those first and `x` mapped."""
     size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
-    n_constants = params["inputs"].children()[0].num_leaves
+    n_constants = inputs.children()[0].num_leaves
     mapped = [0 if i >= n_constants or axis is not None else None for i, axis in enumerate(axes)]
     fronted = [
         x if to is None else batching.bdim_at_front(x, axis, size)
         for x, axis, to in zip(leaves, axes, mapped, strict=True)
     ]
-    in_axes = params["inputs"].unflatten(mapped)
-    forward, transpose = (jax.vmap(params[f], (in_axes[0], 0)) for f in ("function", "transpose"))
-    result = jax.tree.leaves(linear_map(forward, transpose, *params["inputs"].unflatten(fronted)))
+    return inputs.unflatten(mapped)[0], inputs.unflatten(fronted)
+
+
+def _linear_batch(leaves: Sequence, axes: Sequence, **params: Any) -> tuple[list, list]:
+    in_axes, arguments = _fronted(leaves, axes, params["inputs"])
+    forward, transpose = (jax.vmap(params[f], (in_axes, 0)) for f in ("function", "transpose"))
+    result = jax.tree.leaves(linear_map(forward, transpose, *arguments))
     return result, [0] * len(result)
 
 
 ad.primitive_jvps[_linear_p] = _linear_jvp
 ad.primitive_transposes[_linear_p] = _linear_transpose
 batching.primitive_batchers[_linear_p] = _linear_batch
+
+_deferred_p = Primitive("deferred")
+_deferred_p.multiple_results = True
+
+
+def deferred(function: Callable, constants: Any, x: Any) -> Any:
+    """`function(constants, x)`, shaped like `x`, traced only if it is compiled. No derivatives.
+
+    `custom_linear_solve` traces both of its solvers, again under each `vmap`, used or not.
+    """
+    leaves, inputs = jax.tree.flatten((constants, x))
+    result = _deferred_p.bind(*leaves, function=function, inputs=inputs)
+    return jax.tree.unflatten(jax.tree.structure(x), result)
+
+
+def _run_deferred(*leaves: Array, function: Callable, inputs: Any) -> list[Array]:
+    return jax.tree.leaves(function(*inputs.unflatten(leaves)))
+
+
+def _deferred_batch(leaves: Sequence, axes: Sequence, **params: Any) -> tuple[list, list]:
+    axes_of_constants, arguments = _fronted(leaves, axes, params["inputs"])
+    mapped = jax.vmap(params["function"], (axes_of_constants, 0))
+    result = jax.tree.leaves(deferred(mapped, *arguments))
+    return result, [0] * len(result)
+
+
+_deferred_p.def_impl(_run_deferred)
+_deferred_p.def_abstract_eval(lambda *avals, inputs, **_: avals[inputs.children()[0].num_leaves :])
+mlir.register_lowering(_deferred_p, mlir.lower_fun(_run_deferred), cacheable=False)
+batching.primitive_batchers[_deferred_p] = _deferred_batch
 
 _flip_p = Primitive("flip")
 

@@ -89,8 +89,9 @@ def solve(problem: Problem) -> Solution:
     )
 
 
-def sum_along_chains(tables: Tables, solution: Solution, b: Array, transposed: bool) -> Array:
+def sum_along_chains(problem: Problem, solution: Solution, b: Array, transposed: bool) -> Array:
     """`(I − P)⁻¹ b` or its transpose, for `b` `[S, L]`, given a solution that was shared."""
+    tables = tables_of(problem)
     values = solution.offset, solution.relative, solution.status == Status.CONVERGED
     return flip(on_host(functools.partial(_sum, transposed), b.T, tables, *values, flip(b)))
 

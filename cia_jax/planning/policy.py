@@ -1,5 +1,6 @@
 """A solved plan with no horizon: its policy, sums along its chain, and its values' derivative."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ from jax import Array, lax
 
 from ..model.transitions import Transitions
 from ..numerics.failure import nan_unless_zero
-from ..numerics.primitives import anywhere, tangent_of
+from ..numerics.primitives import anywhere, deferred, tangent_of
 from . import many_goals, sums
 from .backup import Backup, Choice
 from .chain import Chain
@@ -53,24 +54,10 @@ class Policy(NamedTuple):
 
     def expected_sum(self, b: Array, believed: bool) -> Sum:
         """From each state, the expected discounted sum of `b`."""
-        frozen = lax.stop_gradient(self)
-        solution, method = frozen.solution, self.problem.method
-        patience = jnp.nan if solution.patience is None else solution.patience[0]
+        frozen = lax.stop_gradient((self.problem, self.solution))
 
         def solve(b: Sum, transposed: bool) -> Sum:
-            def general() -> Sum:
-                return sums.refined(frozen.chain(believed), method, patience, b, transposed)
-
-            if solution.shared is None or not (believed or self.plain.averages):
-                return general()
-            tables = many_goals.tables_of(frozen.problem)
-            return lax.cond(
-                anywhere(~solution.shared),
-                general,
-                lambda: Sum(
-                    many_goals.sum_along_chains(tables, solution, b.rest, transposed), 0 * b.level
-                ),
-            )
+            return deferred(functools.partial(_solve, believed, transposed), frozen, b)
 
         return sums.expected_sum(self.chain(believed), b, solve)
 
@@ -78,6 +65,23 @@ class Policy(NamedTuple):
         """The expected discounted visits to each state: the transpose of `expected_sum`."""
         transpose = jax.linear_transpose(lambda b: self.expected_sum(b, believed), start)
         return transpose(Sum(start, start.sum(0)))[0]
+
+
+def _solve(believed: bool, transposed: bool, plan: tuple[Problem, Solution], b: Sum) -> Sum:
+    problem, solution = plan
+    patience = jnp.nan if solution.patience is None else solution.patience[0]
+
+    def general() -> Sum:
+        chain = Policy.of(problem, solution).chain(believed)
+        return sums.refined(chain, problem.method, patience, b, transposed)
+
+    def shared() -> Sum:
+        return Sum(many_goals.sum_along_chains(problem, solution, b.rest, transposed), 0 * b.level)
+
+    # The real dynamics of the exact backup are not the ones that its goals share.
+    if solution.shared is None or not (believed or problem.method.backup == "soft"):
+        return general()
+    return lax.cond(anywhere(~solution.shared), general, shared)
 
 
 def tangent(

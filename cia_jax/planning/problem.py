@@ -119,7 +119,8 @@ class Problem:
                 x = jnp.expand_dims(x, range(rank + own - x.ndim))
             if x is not None and rule is not checks.FLAG:
                 ok = rule.accepts(x)
-                valid &= ok.all(range(rank, x.ndim))
+                # A sum compiles to one library call, and `all` to a tree of kernels.
+                valid &= (~ok).sum(range(rank, x.ndim), dtype=dtype) == 0
                 x = repair(ok, x.astype(dtype), jnp.asarray(rule.stand_in, dtype))
             arrays[name] = x
         if method.backup == "exact" and method.horizon is None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -56,7 +55,6 @@ class _Refinement(NamedTuple):
     effort: linear.Effort
 
 
-@jax.jit(static_argnums=(1, 4))
 def refined(chain: Chain, method: Method, patience: Array, given: Sum, transposed: bool) -> Sum:
     """Solves `(I − P) x = b` or its transpose. A lane that cannot be resolved is NaN.
 
