@@ -76,7 +76,7 @@ class Chooser:
         chance, going = self.going(belief)
         q = jnp.where(chance > 0, q, -jnp.inf)[:, None]
         terms = [q], self._weights(going[None]), self.temperature
-        (policy,), _ = boltzmann(*terms, normaliser(*terms, tie))
+        (policy,), _ = boltzmann(*terms, normaliser(*terms, tie * (self.temperature == 0)))
         ended = expectation(jnp.where(self.terminal, belief, 0), self.terminal_value)
         value = ended + weigh(chance, self.value(going[None], q)[0])
         ok &= belief.sum(0) > 0

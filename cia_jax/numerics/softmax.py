@@ -28,11 +28,16 @@ def weigh(weight: Array, x: Array) -> Array:
 
 
 def log_ratio(x: Array, peak: Array, temperature: Array) -> Array:
-    """`(x − peak) / temperature`. At temperature 0 it is −inf below the peak, and otherwise 0."""
+    """`(x − peak) / temperature`, or 0 above the peak. At temperature 0 it is −inf below it."""
     possible, warm = x > -jnp.inf, temperature > 0
-    gap = jnp.where(possible, x - peak, 0)
+    gap = _at_most_0(jnp.where(possible, x - peak, 0))
     coldness = jnp.where(warm, 1 / jnp.where(warm, temperature, 1), 0)
     return jnp.where(possible & (warm | (gap >= 0)), gap * coldness, -jnp.inf)
+
+
+def _at_most_0(gap: Array) -> Array:
+    """What is tied with the peak counts as the peak, and keeps its derivative."""
+    return gap - lax.stop_gradient(jnp.maximum(gap, 0))
 
 
 def _ratio(x: Array, peak: Array, temperature: Array, *, ties: bool = False) -> Array:
@@ -46,7 +51,7 @@ def _ratio(x: Array, peak: Array, temperature: Array, *, ties: bool = False) -> 
     gap = jnp.where(warm, gap, lax.stop_gradient(gap))  # Or its tangent could overflow.
     coldness = jnp.where(warm, 1 / jnp.maximum(temperature, 1 / huge), huge**2)
     if ties:
-        coldness = jnp.where(gap >= 0, coldness * warm, coldness)
+        gap, coldness = _at_most_0(gap), jnp.where(gap >= 0, coldness * warm, coldness)
     return jnp.exp(gap * coldness)
 
 
@@ -96,11 +101,11 @@ def _terms(xs: Pieces, weights: Pieces | None, temperature: Array, peak: Array) 
 def normaliser(
     xs: Pieces, weights: Pieces | None, temperature: Array, tie: Array | None = None
 ) -> tuple[Array, Array]:
-    """The peak and mass for `boltzmann`. At β = 0, all within `tie` of the largest count as it."""
+    """The peak and mass for `boltzmann`. All within `tie` of the largest count as it."""
     # The peak keeps its derivative, which takes a large common part out of the others' exactly.
     peak = largest(xs)
     if tie is not None:
-        peak -= lax.stop_gradient(jnp.where(temperature > 0, 0, tie))
+        peak -= lax.stop_gradient(tie)
     mass = total(_terms(xs, weights, temperature, peak))
     return peak, jnp.where(mass == 0, 1, mass)
 

@@ -61,7 +61,7 @@ class Backup:
     risk: Array | None
     exact: bool = static()
     tie: Array | None = None
-    """`[S, L]`: at temperature 0, how far apart equal values may have come out."""
+    """`[S, L]`: values that are this close to the best count as the best."""
 
     @classmethod
     def of(cls, problem: Problem) -> Self:
@@ -187,7 +187,7 @@ class Backup:
         return dataclasses.replace(self, terminal=self.terminal | states, terminal_value=last)
 
     def tied(self, tie: Array | None) -> Self:
-        """At temperature 0, with all that is within `tie` of the best counted as the best."""
+        """With all that is within `tie` of the best counted as the best."""
         return dataclasses.replace(self, tie=tie)
 
     def sealed(self, wall: float) -> Self:
@@ -225,7 +225,7 @@ class Backup:
         dynamics, storage = self.transitions, self.transitions.storage
         groups = list(zip(outcomes, dynamics.probability, strict=True))
         if self.exact and self.tie is not None:
-            ties = storage.at_state(jnp.where(self.temperature == 0, self.tie, 0))
+            ties = storage.at_state(self.tie)
             groups = [(_levelled(*g, tie), g[1]) for g, tie in zip(groups, ties, strict=True)]
         if self.risk is not None:
             worth = [certainty_equivalent(xs, _shares(ps), self.risk) for xs, ps in groups]
@@ -302,10 +302,13 @@ class Backup:
         return jnp.where(self.terminal, self.terminal_value, acting)
 
     def choose(self, q: Actions, tie: Callable[[], Array] | None = None) -> Choice:
-        """The policy `w exp((Q − V)/β)`. At β = 0, actions within `tie()` of the best share it."""
+        """The policy `w exp((Q − V)/β)`. Actions within a tie of the best share it.
+
+        `tie()` stands in for `self.tie`, and may be skipped unless some temperature is 0.
+        """
 
         def normalise(tie: Callable[[], Array] | None = None) -> tuple[Array, Array]:
-            return normaliser(q, self.weight, self.temperature, tie() if tie else None)
+            return normaliser(q, self.weight, self.temperature, tie() if tie else self.tie)
 
         if tie and self.transitions.storage.unrolled:
             # The branch also makes XLA compute Q, the peak and the mass once, and not again inside

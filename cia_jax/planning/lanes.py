@@ -15,6 +15,8 @@ from .problem import Problem
 
 # With fewer outcomes than this in a step, over all members, compilation is the larger cost.
 UNROLLED_WORK = 2**16
+# A group of lanes has at least this many outcomes, or starting its kernels would be the larger cost.
+_GROUP_WORK = 2**18
 
 
 def batch_shape(problem: Problem, *tables: Any) -> tuple[int, ...]:
@@ -39,6 +41,38 @@ def over_lanes(kernel: Callable, problem: Problem, *tables: Any, shared: Any = N
 
     shape = batch_shape(problem, *tables)
     return on_each_device(local, (problem.storage, shared), (problem.arrays, tables), shape)
+
+
+def in_groups(kernel: Callable, problem: Problem, *tables: Any) -> Any:
+    """`kernel(problem, *tables)` on one axis of lanes, for a kernel that iterates until all end.
+
+    On a CPU, large sparse problems are taken a few lanes at a time. Quick lanes then wait only for
+    their own group, and the width is one for which XLA emits vector code: 12 lanes would otherwise
+    take five times as long as 16.
+    """
+    n_lanes, storage = len(problem.arrays.temperature), problem.storage
+    is_whole = jax.typeof(problem.arrays.temperature).sharding.mesh.auto_axes
+    iterates = problem.method.linear != "dense" and storage.schedule is None
+    if (
+        not (iterates and storage.unrolled and storage.layout and jax.default_backend() == "cpu")
+        or is_whole
+    ):
+        return kernel(problem, *tables)
+    widest = 16 * max(1, _GROUP_WORK // (16 * problem.arrays.probability[0].size))
+    widths = [1, 2, 4, 8, *range(16, widest + 1, 16)]
+    width = min(widths, key=lambda w: -(-n_lanes // w) * (w + 3))
+    if width == n_lanes:
+        return kernel(problem, *tables)
+
+    def run(lanes: Array) -> Any:
+        operands = problem.arrays, tables
+        arrays, rest = jax.tree.map(lambda x: x[lanes] if len(x) > 1 else x, operands)
+        return kernel(dataclasses.replace(problem, arrays=arrays), *rest)
+
+    # The last group is filled up with repeats.
+    groups = np.minimum(np.arange(n_lanes + -n_lanes % width), n_lanes - 1).reshape(-1, width)
+    results = jax.lax.map(run, groups)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:n_lanes], results)
 
 
 def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:

@@ -52,8 +52,8 @@ def inspect(
         is_open[part[graph.tail[likely & (part[graph.tail] != part[graph.head])]]] = True
         if len(edges := np.flatnonzero(likely & ~is_open[part[graph.tail]])):
             shares = (x[edges].astype(float) for x in (policy, believed))
-            grows[graph.lanes] = _gaining(graph, now, edges, part, *shares)
-            taken = (policy > 0) & (believed > 0)
+            grows[graph.lanes], cold = _gains(graph, now, edges, part, *shares)
+            taken = np.where(cold[graph.tail], likely, (policy > 0) & (believed > 0))
             tie[graph.lanes] = graph.by_lane(_ties_to_end(graph, now, acting, taken))
     return grows, tie
 
@@ -65,15 +65,19 @@ def _largest(graph: Graph, x: np.ndarray) -> np.ndarray:
     return largest[graph.tail]
 
 
-def _gaining(
+def _gains(
     graph: Graph,
     now: Behaviour,
     edges: np.ndarray,
     part: np.ndarray,
     policy: np.ndarray,
     believed: np.ndarray,
-) -> np.ndarray:
-    """The lanes in which one of the closed classes that these edges form gains for ever."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Judges the closed classes that these edges form.
+
+    Gives the lanes in which one gains for ever, and the states of those in which the temperature is
+    lost in rounding, so that an unlikely way out is as good as none.
+    """
     states, tail = np.unique(graph.tail[edges], return_inverse=True)
     head = np.searchsorted(states, graph.head[edges])
     pair = np.unique(graph.pair[edges], return_inverse=True)[1]
@@ -88,30 +92,34 @@ def _gaining(
         risk += graph.of_states(graph.tables.risk)[states]
     price = temperature if graph.exact else np.where(risk == 0, 0, 1 / risk)
     terms = [
-        graph.reward[edges],
         temperature[tail] * graph.log_prior[edges],
         -temperature[tail] * np.log(policy),
         price[tail] * np.log(graph.chance[edges]),
         -price[tail] * np.log(believed),
     ]
-    earned, size = (
-        np.bincount(tail, np.where(flow > 0, flow * x, 0))
-        for x in (sum(terms), sum(map(abs, terms)))
-    )
-    value = graph.of_states(now.value)[states].astype(float)
-    least, eps = np.full(member.max() + 1, np.inf), np.finfo(now.value.dtype).eps
-    np.minimum.at(least, member, earned + np.bincount(tail, flow * (value[head] - value[tail])))
+    parts = graph.reward[edges], sum(terms), abs(graph.reward[edges]), sum(map(abs, terms))
+    means = [np.bincount(tail, np.where(flow > 0, flow * x, 0)) for x in parts]
+    value, eps = graph.of_states(now.value)[states].astype(float), np.finfo(now.value.dtype).eps
+    least = np.full(member.max() + 1, np.inf)
+    rise = np.bincount(tail, flow * (value[head] - value[tail]))
+    np.minimum.at(least, member, means[0] + means[1] + rise)
 
     share = _stationary(tail, head, flow, member)
-    gain = least if share is None else np.bincount(member, share * earned)
-    size = np.bincount(member, size * (1 if share is None else share))
-    probing = graph.of_states(now.probing[:, None])[states]
-    needed = np.where((temperature > 0) & ~probing, -1e-12, eps) * size[member]
-    gains = np.where(needed > 0, gain[member] > needed, gain[member] >= needed)
-    gains &= (gain[member] > 0) | ((temperature > 0) & ~probing)
+    weight = 1 / np.bincount(member)[member] if share is None else share
+    reward, bonus, reward_size, bonus_size = (
+        np.bincount(member, weight * x)[member] for x in means
+    )
+    least, rounding = least[member], eps * (reward_size + bonus_size)
+    gains = least > rounding
+    if share is not None:
+        even = (reward >= -1e-14 * reward_size) & (bonus >= -1e-12 * bonus_size)
+        has_exit = ~graph.of_states(now.probing[:, None])[states]
+        gains = (reward + bonus > rounding) | (even & has_exit & (temperature > 0))
     # To a cautious agent the dynamics are hostile, and may bend further: every state must gain.
-    gains &= (risk >= 0) | (least[member] >= -8 * eps * (size[member] + abs(value)))
-    return graph.lanes_with(states[gains])
+    gains &= (risk >= 0) | (least >= -8 * (rounding + eps * abs(value)))
+    cold = np.zeros(graph.end, bool)
+    cold[states] = (temperature > 0) & (temperature < 64 * eps * (reward_size + eps * abs(value)))
+    return graph.lanes_with(states[gains]), cold
 
 
 def _stationary(

@@ -21,6 +21,7 @@ from ..numerics.host import on_host
 from ..numerics.primitives import anywhere, flip
 from . import undiscounted
 from .backup import Backup
+from .lanes import in_groups
 from .outcome_graph import Tables
 from .policy_iteration import RUNNING
 from .problem import Problem
@@ -84,7 +85,7 @@ def solve(problem: Problem) -> Solution:
     )
     return lax.cond(
         anywhere(status == RUNNING),
-        lambda: dataclasses.replace(undiscounted.solve(problem), shared=count != 0),
+        lambda: dataclasses.replace(in_groups(undiscounted.solve, problem), shared=count != 0),
         lambda: shared,
     )
 

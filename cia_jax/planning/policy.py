@@ -9,10 +9,12 @@ from jax import Array, lax
 
 from ..model.transitions import Transitions
 from ..numerics.failure import nan_unless_zero
+from ..numerics.pieces import each, total
 from ..numerics.primitives import anywhere, deferred, tangent_of
 from . import many_goals, sums
 from .backup import Backup, Choice
 from .chain import Chain
+from .lanes import in_groups
 from .problem import Problem
 from .solution import Solution, Status
 from .sums import Sum
@@ -34,8 +36,12 @@ class Policy(NamedTuple):
         """Recovers the policy from the values."""
         backup = Backup.of(problem) if backup is None else backup
         centred, relative = _centred(backup, solution), solution.relative.T
-        choice = centred.choose(centred.action_values(relative), lambda: centred.tie)
-        return cls(problem, solution, backup, centred, relative, choice)
+        q, policy, log_policy = centred.choose(centred.action_values(relative))
+        # An action that is nearly certain gets its tiny log from the others' probabilities.
+        others = total([jnp.where(p > 0.75, 0, p) for p in policy])
+        certain = jnp.log1p(-jnp.where(others < 0.5, others, 0))
+        log_policy = each(lambda p, log: jnp.where(p > 0.75, certain, log), policy, log_policy)
+        return cls(problem, solution, backup, centred, relative, Choice(q, policy, log_policy))
 
     @property
     def resting(self) -> Array:
@@ -69,11 +75,16 @@ class Policy(NamedTuple):
 
 def _solve(believed: bool, transposed: bool, plan: tuple[Problem, Solution], b: Sum) -> Sum:
     problem, solution = plan
-    patience = jnp.nan if solution.patience is None else solution.patience[0]
+
+    def refined(problem: Problem, solution: Solution, b: Sum) -> Sum:
+        patience = jnp.nan if solution.patience is None else solution.patience[0]
+        chain, b = Policy.of(problem, solution).chain(believed), Sum(b.rest.T, b.level)
+        rest, level = sums.refined(chain, problem.method, patience, b, transposed)
+        return Sum(rest.T, level)
 
     def general() -> Sum:
-        chain = Policy.of(problem, solution).chain(believed)
-        return sums.refined(chain, problem.method, patience, b, transposed)
+        rest, level = in_groups(refined, problem, solution, Sum(b.rest.T, b.level))
+        return Sum(rest.T, level)
 
     def shared() -> Sum:
         return Sum(many_goals.sum_along_chains(problem, solution, b.rest, transposed), 0 * b.level)

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from ..numerics.compensated import two_sum
 from ..numerics.primitives import anywhere
+from ..numerics.softmax import finite_part
 from . import linear
 from .backup import Backup
 from .chain import Chain
@@ -99,6 +100,9 @@ class Progress(NamedTuple):
     """`[S, L]`: the residual that is small enough."""
     tolerated: Array | float
     """The part of that which the user's tolerance allows."""
+    source: Array
+    """`[S, L]`: the residual, but 0 where it is well within its goal. Chasing the rounding of large
+    values would keep moving them, and drown the next largest scale."""
     excess: Array
     settled: Array
     slow: Array
@@ -121,8 +125,15 @@ class Progress(NamedTuple):
         size = jnp.where(now.change == -jnp.inf, 2**20 * goal, jnp.abs(now.change))
         excess = jnp.maximum(size - goal, 0).sum(0)
         settled = jnp.maximum(size - goal * 4.0**lanes.stalls, 0).sum(0) == 0
+        source = jnp.where(size > goal / 2, finite_part(now.change), 0)
         return cls(
-            goal, tolerated, excess, settled, excess > lanes.excess / 4, ~jnp.isfinite(excess)
+            goal,
+            tolerated,
+            source,
+            excess,
+            settled,
+            excess > lanes.excess / 4,
+            ~jnp.isfinite(excess),
         )
 
 
@@ -139,7 +150,7 @@ def solve(problem: Problem) -> Solution:
         running = lanes.status == RUNNING
 
         def improve() -> tuple[Lanes, Pace]:
-            source = jnp.where(running & (now.change > -jnp.inf), now.change, 0)
+            source = jnp.where(running, progress.source, 0)
             step = newton_step(now.chain, source, progress.goal, True, pace, backup, method)
             return improved(lanes, now, progress, step, running, pace, method)
 
@@ -187,10 +198,8 @@ def newton_step(
     method: Method,
 ) -> linear.Attempt:
     """`Σ Pᵗ source`, as far as this round's share of the work goes."""
-    # What is already rounding would only distract from the next largest scale.
-    source = jnp.where(jnp.abs(source) > goal / 8, source, 0)
     attempt = linear.inverse(chain, method.linear, _greedy_product(chain, backup, method))
-    return attempt(source, goal / 2, _FORCING * roughly, 16 + 2 * pace.sweeps, pace.effort, False)
+    return attempt(source, goal / 4, _FORCING * roughly, 16 + 2 * pace.sweeps, pace.effort, False)
 
 
 def _greedy_product(chain: Chain, backup: Backup, method: Method) -> Callable | None:
@@ -213,7 +222,10 @@ def improved(
     moved = jnp.where(dying, -jnp.inf, lanes.relative + jnp.where(usable, step.x, 0))
     sweeps = jnp.where(anywhere(stepping) & (method.linear != "dense"), pace.sweeps, 0)
     if method.linear != "dense":
-        moved = lax.fori_loop(0, sweeps, lambda _, x: now.centred.sweep(x, precise=True), moved)
+        ignored = finite_part(now.change) - progress.source
+        moved = lax.fori_loop(
+            0, sweeps, lambda _, x: now.centred.sweep(x, precise=True) - ignored, moved
+        )
     offset, relative = two_sum(lanes.offset, moved)
 
     residual = jnp.abs(jnp.where(dying, 0, now.change))

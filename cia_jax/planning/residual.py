@@ -34,14 +34,11 @@ class Residual(NamedTuple):
     def of(cls, backup: Backup, offset: Array, relative: Array, tie: Array | None = None) -> Self:
         """At `offset + relative`. With `tie`, it is the residual of the policy that shares ties."""
         centred, alive = backup.centred(offset), relative > -jnp.inf
-        limits = jnp.finfo(offset.dtype)
-        choice = centred.choose(
-            centred.action_values(relative), None if tie is None else lambda: tie
-        )
-        dynamics = centred.tied(tie).believed(relative)
+        limits, tied = jnp.finfo(offset.dtype), centred.tied(tie)
+        choice, dynamics = tied.choose(centred.action_values(relative)), tied.believed(relative)
         backed_up = centred.sweep(relative, precise=True)
         if tie is not None:
-            shared = (tie > 0) & (backup.temperature == 0) & ~backup.terminal
+            shared = (tie > 0) & ~backup.terminal
             backed_up = jnp.where(shared, _mean(centred, dynamics, choice, relative), backed_up)
         earned, shifts = (
             total(each(jnp.multiply, choice.policy, sizes))
@@ -70,9 +67,10 @@ class Residual(NamedTuple):
 
     @property
     def tie(self) -> Array:
-        """How far apart equal action values may have come out."""
+        """At temperature 0, how far apart equal action values may have come out."""
         # Errors in neighbouring values mostly cancel, so ties are far closer than the error bound.
-        return _TIED_ROUNDINGS * self.rounding + 4 * jnp.abs(self.change)
+        tie = _TIED_ROUNDINGS * self.rounding + 4 * jnp.abs(self.change)
+        return jnp.where(self.centred.temperature == 0, tie, 0)
 
     def stopped(self, states: Array, change: Array) -> Self:
         """With episodes ending in these states, whose residual is then `change`."""

@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching
 from ..numerics.primitives import bind, call_primitive, is_zero, moving, tangent_of
 from . import acyclic, finite, many_goals, policy, policy_iteration, stages, undiscounted
 from .backup import Backup
-from .lanes import over_lanes
+from .lanes import in_groups, over_lanes
 from .problem import Problem
 from .solution import Solution
 
@@ -38,8 +38,8 @@ def _solve_lanes(problem: Problem) -> Solution:
     if many_goals.applies(problem):
         return many_goals.solve(problem)
     if method.undiscounted or method.linear == "sparse":
-        return undiscounted.solve(problem)
-    return policy_iteration.solve(problem)
+        return in_groups(undiscounted.solve, problem)
+    return in_groups(policy_iteration.solve, problem)
 
 
 def _batch(leaves: Sequence, axes: Sequence, *, inputs: Any, **_: Any) -> tuple[list, list]:

@@ -46,7 +46,7 @@ def _choose(
         sizes = each(lambda q, r: jnp.where(q == best, abs(q) + abs(r), 0), q, reward)
         wander = jnp.minimum(jnp.sqrt((len(offsets) - 1 - step).astype(best.dtype)), 16)
         size = jnp.where(best == -jnp.inf, 0, largest(sizes))
-        return 2 * jnp.finfo(best.dtype).eps * wander * size
+        return jnp.where(backup.temperature > 0, 0, 2 * jnp.finfo(best.dtype).eps * wander * size)
 
     return centred.choose(q, tie)
 

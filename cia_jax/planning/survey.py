@@ -29,7 +29,7 @@ class Survey(NamedTuple):
     solved: Any
     """The start is the answer, since this is a problem of shortest paths."""
     free_loops: Any
-    """At temperature 0, some loop may cost nothing."""
+    """Some loop may cost nothing, at a temperature that is as good as 0."""
 
 
 def survey(
@@ -51,12 +51,18 @@ def survey(
         start[graph.is_terminal] = graph.of_states(tables.terminal_value)[graph.is_terminal]
 
         cold = graph.by_lane(undiscounted & (graph.temperature == 0))[:, 0]
-        free = graph.tail[usable & ~graph.ends & (graph.reward >= 0)]
+        # Beside a large enough gain, a temperature is lost in rounding.
+        unresolved = 64 * np.finfo(tables.temperature.dtype).eps * graph.reward
+        free = graph.tail[
+            (usable | in_probe[graph.tail])
+            & ~graph.ends
+            & (unresolved >= graph.temperature[graph.tail])
+        ]
         value[lanes], may_rest[lanes] = map(
             graph.by_lane, (start, np.where(in_probe, dead, resting))
         )
         probing[lanes], solved[lanes] = probe, cold & exactly & ~probe
-        free_loops[lanes] = cold & (probe | graph.lanes_with(free))
+        free_loops[lanes] = graph.lanes_with(free)
     parts = split_float64(value, tables.temperature.dtype)
     return Survey(*parts, may_rest, probing, solved, free_loops)
 

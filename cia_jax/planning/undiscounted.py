@@ -16,7 +16,6 @@ from jax import Array, lax
 from ..numerics.fixpoint import settle
 from ..numerics.host import on_host
 from ..numerics.primitives import anywhere
-from ..numerics.softmax import finite_part
 from . import linear, loops
 from . import policy_iteration as newton
 from .backup import Backup
@@ -51,10 +50,10 @@ class _State(NamedTuple):
     free_loops: Array
 
 
-def solve(problem: Problem, running: Array | bool = True) -> Solution:
+def solve(problem: Problem) -> Solution:
     """Iterates until every lane has converged or failed."""
     backup, method = Backup.of(problem), problem.method
-    lanes, none = Lanes.at_zero(backup, problem.arrays.valid & running), backup.zeros != 0
+    lanes, none = Lanes.at_zero(backup, problem.arrays.valid), backup.zeros != 0
     hopeful = method.linear == "dense" or problem.storage.layout is None
     phase = lanes.stalls + jnp.where(hopeful | (backup.leak > 0), _BLIND, _ASKING)
     start = _State(
@@ -120,12 +119,12 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
     settling = running & ~measuring & (progress.settled | state.solved)
     stepping = running & ~measuring & ~settling & ~progress.broken
 
-    change, size = finite_part(now.change), jnp.maximum(jnp.abs(lanes.offset), now.terms).max(0)
+    change, size = progress.source, jnp.maximum(jnp.abs(lanes.offset), now.terms).max(0)
     damping = jnp.where(stepping & ~discounted, jnp.abs(change) / (_LONGEST_STEP * size), 0)
     step = newton.newton_step(
         now.chain.stopped(damping),
         jnp.where(measuring, 1, jnp.where(stepping, change, 0)),
-        jnp.where(measuring, 0.5, progress.goal),
+        jnp.where(measuring, 1, progress.goal),
         ~measuring,
         pace,
         backup,
@@ -147,9 +146,7 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
         lambda: _inspected(backup, state, now, resting, rest_gap, suspect),
         lambda: (jnp.zeros_like(suspect), backup.zeros),
     )
-    trapped = suspect & (backup.temperature == 0) & (tie.sum(0) > 0)
-    doomed = tie == jnp.inf
-    retry = trapped | (doomed.sum(0, dtype=tie.dtype) > 0)
+    retry, doomed = tie.sum(0) > 0, tie == jnp.inf
 
     lanes = lanes.ending(grows, Status.NO_FINITE_SOLUTION)
     done = (settling & (discounted | state.solved)) | (measured & ~retry & ~(blind & unsure))
@@ -161,7 +158,7 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
     )
     stepping &= ~retry & (lanes.status == RUNNING)
     lanes, pace = newton.improved(lanes, now, progress, step, stepping, pace, method)
-    tie = jnp.where(trapped & (tie > 0) & ~doomed, 1.01 * tie + now.rounding, 0)
+    tie = jnp.where((tie > 0) & ~doomed, 1.01 * tie + now.rounding, 0)
     lanes = lanes._replace(
         offset=jnp.where(doomed, 0, lanes.offset),
         relative=jnp.where(doomed, -jnp.inf, lanes.relative),
