@@ -53,10 +53,6 @@ def evaluate(plan: Plan) -> Evaluation:
     return over_members(kernel, require_plan(plan))
 
 
-def _surprise(choice: Choice) -> Array:
-    return total(each(lambda p, log: -p * finite_part(log), choice.policy, choice.log_policy))
-
-
 def _earned(backup: Backup, dynamics: Transitions, choice: Choice, ahead: Actions | None) -> Array:
     """The policy's mean of the step's reward and `ahead`."""
     gains = backup.reward
@@ -77,7 +73,7 @@ def _finite(problem: Problem, solution: Solution, beliefs: list[bool]) -> list[A
     def visit(later: list[Array], at: Stage) -> tuple[list[Array], None]:
         real, choice = at.plain, at.choice
         onward = total(each(jnp.multiply, choice.policy, real.transitions.pull(later[0])))
-        sums = [_surprise(choice) + real.discounted(onward)]
+        sums = [choice.entropy + real.discounted(onward)]
         for believed, returns in zip(beliefs, later[1:], strict=True):
             dynamics = at.backup.believed(at.ahead) if believed else real.transitions
             ahead = [scale(real.discount, x) for x in dynamics.expect(returns)]
@@ -106,5 +102,5 @@ def _stationary(problem: Problem, solution: Solution, beliefs: list[bool]) -> li
     def earned(believed: bool) -> Array:
         return _earned(plan.plain, plan.dynamics(believed), plan.choice, None)
 
-    real = summed([_surprise(plan.choice), earned(False)], False)
+    real = summed([plan.choice.entropy, earned(False)], False)
     return real + (summed([earned(True)], True) if any(beliefs) else [])

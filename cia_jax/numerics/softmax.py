@@ -51,7 +51,7 @@ def _ratio(x: Array, peak: Array, temperature: Array, *, ties: bool = False) -> 
     gap = jnp.where(warm, gap, lax.stop_gradient(gap))  # Or its tangent could overflow.
     coldness = jnp.where(warm, 1 / jnp.maximum(temperature, 1 / huge), huge**2)
     if ties:
-        gap, coldness = _at_most_0(gap), jnp.where(gap >= 0, coldness * warm, coldness)
+        return jnp.where(warm | (gap >= 0), jnp.exp(_at_most_0(gap) * (coldness * warm)), 0)
     return jnp.exp(gap * coldness)
 
 

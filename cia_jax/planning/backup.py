@@ -39,6 +39,11 @@ class Choice(NamedTuple):
     policy: Actions
     log_policy: Actions
 
+    @property
+    def entropy(self) -> Array:
+        """`−Σ π log π`."""
+        return total(each(lambda p, log: -p * finite_part(log), self.policy, self.log_policy))
+
 
 @record
 class Backup:
@@ -219,14 +224,15 @@ class Backup:
         ahead = self.transitions.storage.at_next_state(scale(self.discount, value))
         if self.transitions.terminated is not None:
             ahead = self._ending_on([jnp.zeros((), value.dtype)] * len(ahead), ahead)
-        return ahead if self.payoff is None else jax.tree.map(jnp.add, ahead, self.payoff)
+        worth = ahead if self.payoff is None else jax.tree.map(jnp.add, ahead, self.payoff)
+        if not self.exact or self.tie is None:
+            return worth
+        ties = self.transitions.storage.at_state(self.tie)
+        return list(map(_levelled, worth, self.transitions.probability, ties))
 
     def _reduce(self, outcomes: Outcomes) -> tuple[Actions, Actions | None]:
         dynamics, storage = self.transitions, self.transitions.storage
         groups = list(zip(outcomes, dynamics.probability, strict=True))
-        if self.exact and self.tie is not None:
-            ties = storage.at_state(self.tie)
-            groups = [(_levelled(*g, tie), g[1]) for g, tie in zip(groups, ties, strict=True)]
         if self.risk is not None:
             worth = [certainty_equivalent(xs, _shares(ps), self.risk) for xs, ps in groups]
             sure = storage.by_action(worth, 0)

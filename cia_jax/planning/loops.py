@@ -109,7 +109,7 @@ def _gains(
     reward, bonus, reward_size, bonus_size = (
         np.bincount(member, weight * x)[member] for x in means
     )
-    least, rounding = least[member], eps * (reward_size + bonus_size)
+    least, rounding = least[member], max(eps, 1e-13) * (reward_size + bonus_size)
     gains = least > rounding
     if share is not None:
         even = (reward >= -1e-14 * reward_size) & (bonus >= -1e-12 * bonus_size)
@@ -129,10 +129,11 @@ def _stationary(
     size = len(member)
     if size > 1000 and sparse_lu.cost_and_depth(tail, head, size)[0] > _MOST_NANOSECONDS:
         return None
-    leak = 1e-13 * np.bincount(tail, flow * (tail != head))
-    solve, share = sparse_lu.Matrix.of_chain(tail, head, flow, leak).factorised(), np.ones(size)
+    moving = np.maximum(np.bincount(tail, flow * (tail != head)), 1e-100)
+    solve = sparse_lu.Matrix.of_chain(tail, head, flow, 1e-13 * moving).factorised()
+    share = np.ones(size)
     for _ in range(2):  # Inverse iteration.
-        share = solve(share, transposed=True)
+        share = solve(share * moving, transposed=True)
         share /= np.bincount(member, share)[member]
     return share
 

@@ -6,6 +6,7 @@ terms that make it up, so a huge value elsewhere has no say. Between Newton step
 which always converge, and whose number grows whenever a round gains too little.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -20,7 +21,7 @@ from . import linear
 from .backup import Backup
 from .chain import Chain
 from .problem import Method, Problem
-from .residual import Residual
+from .residual import Residual, precision
 from .solution import Solution, Status
 
 RUNNING = -1
@@ -29,11 +30,10 @@ LOOSEST_TOLERANCE = 1e-3
 # A Newton step is solved until this much of the residual is left.
 _FORCING = 0.02
 _MOST_SINGULAR_ROUNDS = 12
-
-
-def precision(dtype: jnp.dtype) -> float:
-    """The residual at which a solve stops by default, as a share of the terms that make it up."""
-    return max(4 * float(jnp.finfo(dtype).eps), 2e-13)
+# At most this share of a value counts among the terms of its residual.
+_LOW_PART = 2.0**-12
+# About the cost of a sparse factorisation.
+_MOST_SWEEPS_IF_DIRECT = 200
 
 
 class Lanes(NamedTuple):
@@ -111,7 +111,14 @@ class Progress(NamedTuple):
     """Whether some value has left the range of its float type."""
 
     @classmethod
-    def of(cls, now: Residual, lanes: Lanes, backup: Backup, method: Method) -> Self:
+    def of(
+        cls,
+        now: Residual,
+        lanes: Lanes,
+        backup: Backup,
+        method: Method,
+        strict: Array | bool = False,
+    ) -> Self:
         """From the residual, and from what the last round saw."""
         tolerated: Array | float = 0.0
         if method.tolerance is not None:
@@ -125,7 +132,7 @@ class Progress(NamedTuple):
         size = jnp.where(now.change == -jnp.inf, 2**20 * goal, jnp.abs(now.change))
         excess = jnp.maximum(size - goal, 0).sum(0)
         settled = jnp.maximum(size - goal * 4.0**lanes.stalls, 0).sum(0) == 0
-        source = jnp.where(size > goal / 2, finite_part(now.change), 0)
+        source = jnp.where(strict | (size > goal / 2), finite_part(now.change), 0)
         return cls(
             goal,
             tolerated,
@@ -169,12 +176,11 @@ def concluded(
     earned. Their ratio is at most its largest at any one step. The other terms of a residual are
     changes in value, whose sum exceeds the scale by no more than the root of the number of steps.
     """
-    eps = jnp.finfo(now.terms.dtype).eps
     doubt = jnp.maximum(now.doubt - progress.tolerated, 0)
     by_step, by_terms, worst = (
         x.max(0) for x in (doubt / now.earned, doubt / now.terms, now.doubt)
     )
-    share = jnp.fmin(by_step, by_terms * (1 + jnp.sqrt(steps) + eps * steps))
+    share = jnp.fmin(by_step, by_terms * (1 + jnp.sqrt(steps) + _LOW_PART * steps))
     resolved = share <= max(LOOSEST_TOLERANCE, method.tolerance or 0)
     # Any longer, and the length could rest on a probability that was too small to store.
     resolved &= steps < jnp.finfo(now.terms.dtype).tiny ** -0.5
@@ -214,19 +220,24 @@ def improved(
     stepping: Array,
     pace: Pace,
     method: Method,
+    sweep: Callable[[Array], Array] | None = None,
+    strict: Array | bool = False,
 ) -> tuple[Lanes, Pace]:
     """The state after a Newton step and its sweeps, in the lanes that are `stepping`."""
     eps = jnp.finfo(step.x.dtype).eps
     length = jnp.abs(step.x).sum(0)
     usable, dying = jnp.isfinite(length), now.change == -jnp.inf
     moved = jnp.where(dying, -jnp.inf, lanes.relative + jnp.where(usable, step.x, 0))
+    slight = 64 * precision(eps.dtype) * strict * (jnp.abs(lanes.offset) + now.terms)
     sweeps = jnp.where(anywhere(stepping) & (method.linear != "dense"), pace.sweeps, 0)
     if method.linear != "dense":
         ignored = finite_part(now.change) - progress.source
-        moved = lax.fori_loop(
-            0, sweeps, lambda _, x: now.centred.sweep(x, precise=True) - ignored, moved
-        )
+        back_up = sweep or functools.partial(now.centred.sweep, precise=True)
+        swept = lax.fori_loop(0, sweeps, lambda _, x: back_up(x) - ignored, moved)
+        moved = jnp.where(jnp.abs(swept - moved) < slight, moved, swept)
+    kept = jnp.abs(moved) < slight
     offset, relative = two_sum(lanes.offset, moved)
+    offset, relative = jnp.where(kept, lanes.offset, offset), jnp.where(kept, moved, relative)
 
     residual = jnp.abs(jnp.where(dying, 0, now.change))
     near = jnp.maximum(residual - 256 * progress.goal, 0).sum(0) == 0
@@ -243,7 +254,10 @@ def improved(
         singular=lanes.singular + singular,
     )
     new = new.ending(new.singular > _MOST_SINGULAR_ROUNDS, Status.OUT_OF_PRECISION)
-    slow = anywhere((lanes.status == RUNNING) & (progress.slow | ~step.finished))
-    more = jnp.minimum(pace.sweeps + 1 + pace.sweeps // 3, method.max_iterations // 4 + 1)
+    slow = anywhere((stepping & progress.slow) | ~step.finished)
+    most = jnp.where(
+        anywhere(step.host_error >= 0), _MOST_SWEEPS_IF_DIRECT, method.max_iterations // 4
+    )
+    more = jnp.minimum(pace.sweeps + pace.sweeps // 3, most) + 1
     pace = Pace(jnp.where(slow, more, pace.sweeps), step.effort.plus(sweeps))
     return new.where(stepping, lanes), pace

@@ -6,15 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..model.storage import Actions
+from ..model.storage import Actions, Outcomes
 from ..model.transitions import Transitions
 from ..numerics.pieces import each, total
-from ..numerics.softmax import finite_part, weigh
+from ..numerics.softmax import finite_part
 from .backup import Backup, Choice
 from .chain import Chain
 
 # Values that are equal come out within this many roundings of each other.
 _TIED_ROUNDINGS = 16
+# This share of a value counts among its residual's terms, even if the backup only copies it.
+_COPIED = 2.0**-22
+
+
+def precision(dtype: jnp.dtype) -> float:
+    """The residual at which a solve stops by default, as a share of the terms that make it up."""
+    return max(4 * float(jnp.finfo(dtype).eps), 2e-14)
 
 
 class Residual(NamedTuple):
@@ -32,28 +39,27 @@ class Residual(NamedTuple):
 
     @classmethod
     def of(cls, backup: Backup, offset: Array, relative: Array, tie: Array | None = None) -> Self:
-        """At `offset + relative`. With `tie`, it is the residual of the policy that shares ties."""
-        centred, alive = backup.centred(offset), relative > -jnp.inf
-        limits, tied = jnp.finfo(offset.dtype), centred.tied(tie)
-        choice, dynamics = tied.choose(centred.action_values(relative)), tied.believed(relative)
-        backed_up = centred.sweep(relative, precise=True)
+        """At `offset + relative`.
+
+        With `tie`, it is the residual of the policy that shares among choices so close to the best.
+        """
+        centred, limits = backup.centred(offset), jnp.finfo(offset.dtype)
+        tied, backed_up = centred.tied(tie), centred.sweep(relative, precise=True)
+        choice, dynamics = tied.choose(tied.action_values(relative)), tied.believed(relative)
         if tie is not None:
-            shared = (tie > 0) & ~backup.terminal
-            backed_up = jnp.where(shared, _mean(centred, dynamics, choice, relative), backed_up)
+            shared = (tie > 0) & (backed_up > -jnp.inf)
+            backed_up = jnp.where(shared, _earned_by(tied, dynamics, choice, relative), backed_up)
         earned, shifts = (
             total(each(jnp.multiply, choice.policy, sizes))
             for sizes in _sizes(backup, centred, dynamics, offset)
         )
-        earned += backup.temperature * total(
-            each(lambda p, log: -p * finite_part(log), choice.policy, choice.log_policy)
-        )
-        # Nothing smaller than this keeps its digits.
-        earned += jnp.where(backup.terminal, jnp.abs(offset), 0) + 4 * limits.tiny / limits.eps
-        terms = earned + shifts + limits.eps * jnp.abs(offset)
-        change = jnp.where(alive, backed_up - relative, 0)
-        return cls(
-            change, earned, terms, choice, Chain.of(backup, dynamics, choice.policy), centred
-        )
+        # Nothing smaller than this last term keeps its digits.
+        earned += backup.temperature * choice.entropy + 4 * limits.tiny / limits.eps
+        earned += jnp.where(backup.terminal, jnp.abs(offset), 0)
+        change = jnp.where(relative > -jnp.inf, backed_up - relative, 0)
+        terms = earned + shifts + _COPIED * jnp.abs(offset) + 8 * jnp.abs(finite_part(relative))
+        chain = Chain.of(backup, dynamics, choice.policy)
+        return cls(change, earned, terms, choice, chain, centred)
 
     @property
     def rounding(self) -> Array:
@@ -78,12 +84,14 @@ class Residual(NamedTuple):
         return self._replace(change=change, chain=self.chain.stopped(states))
 
 
-def _mean(centred: Backup, dynamics: Transitions, choice: Choice, relative: Array) -> Array:
-    """The mean of Q over tied actions, and for the exact backup over tied outcomes too."""
-    q = choice.q
-    if centred.exact:
-        q = each(jnp.add, centred.reward, dynamics.mean(centred.outcome_values(relative)))
-    return total(each(weigh, choice.policy, q))
+def _earned_by(tied: Backup, dynamics: Transitions, choice: Choice, relative: Array) -> Array:
+    """The backup of a policy that counts near ties as ties, at what its choices are really worth."""
+    value = tied.bound(relative, choice)
+    if not tied.exact:
+        return value
+    outcomes = tied.tied(None).outcome_values(relative), tied.outcome_values(relative)
+    less = jax.tree.map(lambda real, level: finite_part(real) - finite_part(level), *outcomes)
+    return value + total(each(jnp.multiply, choice.policy, dynamics.mean(less)))
 
 
 def _sizes(
@@ -92,33 +100,26 @@ def _sizes(
     """For each action, the size of what it earns, and of the other terms that are rounded."""
     storage, temperature = dynamics.storage, backup.temperature
 
-    def mean_size(weights: list, terms: list | None) -> Actions | None:
-        sizes = terms and jax.tree.map(lambda p, x: p * jnp.abs(finite_part(x)), weights, terms)
-        return sizes and storage.add_up(sizes)
+    def mean_size(weights: Outcomes, terms: Outcomes) -> Actions:
+        return storage.add_up(jax.tree.map(lambda p, x: p * abs(finite_part(x)), weights, terms))
 
-    def added(*parts: Actions | None) -> Actions:
-        return each(lambda *xs: sum(xs[1:], xs[0]), *filter(None, parts))
-
-    prior = backup.weight and [temperature * jnp.abs(jnp.log(w)) for w in backup.weight]
+    earned = [[jnp.abs(finite_part(r)) for r in backup.reward]]
+    if backup.payoff is not None:
+        earned.append(mean_size(dynamics.probability, backup.payoff))
+    if backup.weight is not None:
+        earned.append([temperature * jnp.abs(jnp.log(w)) for w in backup.weight])
     if backup.count is not None:
-        prior = [temperature * jnp.log(backup.count)] * len(backup.reward)
-    reward = [jnp.abs(finite_part(r)) for r in backup.reward]
-    lost = [jnp.abs((backup.leak + lost) * offset) for lost in dynamics.shortfall]
+        earned.append([temperature * jnp.log(backup.count)] * len(backup.reward))
 
+    others = [[jnp.abs((backup.leak + lost) * offset) for lost in dynamics.shortfall]]
+    if (rise := backup.rise(offset)) is not None:
+        others.append(mean_size(dynamics.onward, rise))
     # A soft maximum over outcomes rounds in proportion to its own temperature.
-    spread, real = None, backup.transitions.probability
+    real = backup.transitions.probability
     if backup.exact:
-        spread = storage.add_up(jax.tree.map(lambda p: temperature * p * (p < 1), real))
+        others.append(storage.add_up(jax.tree.map(lambda p: temperature * p * (p < 1), real)))
     elif backup.risk is not None and centred.payoff is not None:
         reach = 1 / jnp.abs(backup.risk)
-        spread = storage.add_up(
-            jax.tree.map(
-                lambda p, x: jnp.where((p > 0) & (reach < 2 * jnp.abs(x)), reach, 0),
-                real,
-                centred.payoff,
-            )
-        )
-    return (
-        added(reward, mean_size(dynamics.probability, backup.payoff), prior),
-        added(lost, mean_size(dynamics.onward, backup.rise(offset)), spread),
-    )
+        bent = jax.tree.map(lambda p, x: (p > 0) & (reach < 2 * abs(x)), real, centred.payoff)
+        others.append(storage.add_up(jax.tree.map(lambda x: jnp.where(x, reach, 0), bent)))
+    return each(lambda *x: sum(x), *earned), each(lambda *x: sum(x), *others)

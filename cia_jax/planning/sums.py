@@ -10,8 +10,8 @@ from ..numerics.compensated import common_part, two_sum
 from ..numerics.primitives import anywhere
 from . import linear
 from .chain import Chain
-from .policy_iteration import precision
 from .problem import Method
+from .residual import precision
 
 # Each pass of the refinement is solved until this much of the residual is left.
 _REDUCTION = 1e-4

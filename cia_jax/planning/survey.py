@@ -62,7 +62,7 @@ def survey(
             graph.by_lane, (start, np.where(in_probe, dead, resting))
         )
         probing[lanes], solved[lanes] = probe, cold & exactly & ~probe
-        free_loops[lanes] = graph.lanes_with(free)
+        free_loops[lanes] = graph.lanes_with(free[undiscounted[free]])
     parts = split_float64(value, tables.temperature.dtype)
     return Survey(*parts, may_rest, probing, solved, free_loops)
 

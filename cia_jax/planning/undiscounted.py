@@ -32,7 +32,9 @@ _BLIND, _ASKING, _PROBING, _PROBED, _SURVEYED = range(5)
 _BLIND_ROUNDS = 16
 # A damped step moves no value by much more than this many times the largest.
 _LONGEST_STEP = 8
-_MOST_REPAIRS = 32
+_MOST_REPAIRS = 256
+# A look at the loops costs about this many sweeps.
+_INSPECTION = 200
 
 
 class _State(NamedTuple):
@@ -40,10 +42,8 @@ class _State(NamedTuple):
     pace: Pace
     rounds: Array
     phase: Array
-    measuring: Array
-    """`[L]`: the residual has settled, and the number of steps is next."""
     repairs: Array
-    """`[L]`: how often a settled policy was found not to end."""
+    """`[L]`: how often the policy was found not to end."""
     may_rest: Array
     resting: Array
     solved: Array
@@ -57,16 +57,7 @@ def solve(problem: Problem) -> Solution:
     hopeful = method.linear == "dense" or problem.storage.layout is None
     phase = lanes.stalls + jnp.where(hopeful | (backup.leak > 0), _BLIND, _ASKING)
     start = _State(
-        lanes,
-        Pace.first(),
-        jnp.int32(0),
-        phase,
-        none[0],
-        lanes.stalls,
-        none,
-        none,
-        none[0],
-        none[0],
+        lanes, Pace.first(), jnp.int32(0), phase, lanes.stalls, none, none, none[0], none[0]
     )
 
     def advance(state: _State) -> _State:
@@ -83,7 +74,7 @@ def solve(problem: Problem) -> Solution:
 
 def _restarted(backup: Backup, method: Method, asking: Array, state: _State) -> _State:
     """The lanes that ask start again from the host's survey."""
-    values, flags = backup.zeros.T, state.measuring
+    values, flags = backup.zeros.T, asking
     found = on_host(
         functools.partial(survey, backup.exact, method.can_rest),
         Survey(values, values, state.may_rest.T, flags, flags, flags),
@@ -101,7 +92,6 @@ def _restarted(backup: Backup, method: Method, asking: Array, state: _State) -> 
     new = state._replace(
         lanes=lanes,
         phase=jnp.where(found.probing, _PROBING, _SURVEYED).astype(state.phase.dtype),
-        measuring=jnp.zeros_like(flags),
         repairs=lanes.stalls,
         may_rest=found.may_rest.T,
         solved=found.solved,
@@ -114,10 +104,12 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
     lanes, pace = state.lanes, state.pace
     running, discounted = lanes.status == RUNNING, backup.leak > 0
     now, resting, rest_gap = _residual(backup, lanes, state.may_rest)
-    progress = Progress.of(now, lanes, backup, method)
-    measuring = running & state.measuring
-    settling = running & ~measuring & (progress.settled | state.solved)
-    stepping = running & ~measuring & ~settling & ~progress.broken
+    progress = Progress.of(now, lanes, backup, method, state.free_loops)
+    settled = running & (progress.settled | state.solved)
+    measuring, stepping = (
+        settled & ~discounted & ~state.solved,
+        running & ~settled & ~progress.broken,
+    )
 
     change, size = progress.source, jnp.maximum(jnp.abs(lanes.offset), now.terms).max(0)
     damping = jnp.where(stepping & ~discounted, jnp.abs(change) / (_LONGEST_STEP * size), 0)
@@ -149,20 +141,24 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
     retry, doomed = tie.sum(0) > 0, tie == jnp.inf
 
     lanes = lanes.ending(grows, Status.NO_FINITE_SOLUTION)
-    done = (settling & (discounted | state.solved)) | (measured & ~retry & ~(blind & unsure))
+    done = (settled & ~measuring) | (measured & ~retry & ~(blind & unsure))
     lanes = newton.concluded(lanes, now, progress, done, steps, method)
-    repairs = state.repairs + (measuring & retry)
+    repairs = state.repairs + retry
     unbounded = unsure & ~retry & step.finished
     lanes = lanes.ending(
         progress.broken | unbounded | (repairs > _MOST_REPAIRS), Status.OUT_OF_PRECISION
     )
     stepping &= ~retry & (lanes.status == RUNNING)
-    lanes, pace = newton.improved(lanes, now, progress, step, stepping, pace, method)
+    sweep = functools.partial(_sweep, now, lanes, state.may_rest)
+    step = step._replace(effort=step.effort.plus(_INSPECTION * anywhere(suspect)))
+    lanes, pace = newton.improved(
+        lanes, now, progress, step, stepping, pace, method, sweep, state.free_loops
+    )
     tie = jnp.where((tie > 0) & ~doomed, 1.01 * tie + now.rounding, 0)
     lanes = lanes._replace(
         offset=jnp.where(doomed, 0, lanes.offset),
         relative=jnp.where(doomed, -jnp.inf, lanes.relative),
-        tie=jnp.maximum(lanes.tie, jnp.where(settling, now.tie, tie)),
+        tie=jnp.maximum(lanes.tie, tie),
     )
 
     # A probe that found no growth, and a blind attempt that did not succeed, both start again.
@@ -179,7 +175,6 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
         pace=pace,
         rounds=state.rounds + 1,
         phase=jnp.where(probed, _PROBED, jnp.where(lost, _ASKING, state.phase)),
-        measuring=(settling | measuring) & ~retry,
         repairs=repairs,
         resting=jnp.where(running, resting, state.resting),
     )
@@ -190,10 +185,20 @@ def _residual(backup: Backup, lanes: Lanes, may_rest: Array) -> tuple[Residual, 
     now = Residual.of(backup, lanes.offset, lanes.relative, lanes.tie)
     value, dead = lanes.offset + lanes.relative, lanes.relative == -jnp.inf
     rest_gap = jnp.where(may_rest, value + now.change, jnp.inf)
-    resting = rest_gap <= jnp.maximum(lanes.tie, 4 * now.rounding)
-    held = now.centred.holding(resting | dead, jnp.where(dead, -jnp.inf, -lanes.offset))
-    now = now.stopped(resting | dead, jnp.where(dead, 0, -value))
-    return now._replace(centred=held), resting, rest_gap
+    resting = rest_gap <= _indifference(now, lanes)
+    return now.stopped(resting | dead, jnp.where(dead, 0, -value)), resting, rest_gap
+
+
+def _sweep(now: Residual, lanes: Lanes, may_rest: Array, relative: Array) -> Array:
+    """`max(0, backup)` where resting is allowed. A state that cannot end stays at −inf."""
+    ahead = now.centred.sweep(relative, precise=True)
+    rests = may_rest & (lanes.offset + ahead <= _indifference(now, lanes))
+    return jnp.where(lanes.relative == -jnp.inf, -jnp.inf, jnp.where(rests, -lanes.offset, ahead))
+
+
+def _indifference(now: Residual, lanes: Lanes) -> Array:
+    """What going on must be worth to beat resting."""
+    return jnp.maximum(lanes.tie, 4 * now.rounding)
 
 
 def _bounds_steps(now: Residual, step: linear.Attempt) -> Array:
