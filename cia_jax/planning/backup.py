@@ -173,6 +173,11 @@ class Backup:
             if dynamics.terminated is not None:
                 rise = self._ending_on([-x for x in storage.at_state(base)], rise)
             payoff = _add(payoff, rise)
+            if self.exact and len(ahead) > 1:
+                # The reward joins in too, so that all cancels before a small value is added.
+                paid = storage.at_action(each(finite_part, reward))
+                payoff = [[x + r for x in xs] for xs, r in zip(payoff or [], paid, strict=True)]
+                reward = [jnp.where(r == -jnp.inf, r, 0) for r in reward]
             if self.risk is not None:
                 reward = each(lambda r, excess: r + excess * base, reward, dynamics.excess)
         terminal_value = self.terminal_value - (ahead if here is None else here)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..numerics import graphs, sparse_lu
 from .outcome_graph import Graph, Tables
+from .residual import MOST_COPIED
 
 # A choice is left out if it is this unlikely beside the likeliest. Any threshold would be sound.
 _UNLIKELY = 1e-2
@@ -118,7 +119,9 @@ def _gains(
     # To a cautious agent the dynamics are hostile, and may bend further: every state must gain.
     gains &= (risk >= 0) | (least >= -8 * (rounding + eps * abs(value)))
     cold = np.zeros(graph.end, bool)
-    cold[states] = (temperature > 0) & (temperature < 64 * eps * (reward_size + eps * abs(value)))
+    cold[states] = (temperature > 0) & (
+        temperature < 64 * eps * (reward_size + MOST_COPIED * abs(value))
+    )
     return graph.lanes_with(states[gains]), cold
 
 

@@ -21,7 +21,7 @@ from . import linear
 from .backup import Backup
 from .chain import Chain
 from .problem import Method, Problem
-from .residual import Residual, precision
+from .residual import MOST_COPIED, Residual, precision
 from .solution import Solution, Status
 
 RUNNING = -1
@@ -30,8 +30,6 @@ LOOSEST_TOLERANCE = 1e-3
 # A Newton step is solved until this much of the residual is left.
 _FORCING = 0.02
 _MOST_SINGULAR_ROUNDS = 12
-# At most this share of a value counts among the terms of its residual.
-_LOW_PART = 2.0**-12
 # About the cost of a sparse factorisation.
 _MOST_SWEEPS_IF_DIRECT = 200
 
@@ -118,6 +116,7 @@ class Progress(NamedTuple):
         backup: Backup,
         method: Method,
         strict: Array | bool = False,
+        leeway: Array | float = 0.0,
     ) -> Self:
         """From the residual, and from what the last round saw."""
         tolerated: Array | float = 0.0
@@ -127,6 +126,7 @@ class Progress(NamedTuple):
             least = jnp.where(acting, jnp.abs(lanes.offset), jnp.inf).min(0)
             share = now.earned + backup.leak * jnp.where(least < jnp.inf, least, 0)
             tolerated = method.tolerance / 2 * share
+        tolerated += leeway * jnp.abs(lanes.offset)
         goal = jnp.maximum(precision(now.terms.dtype) * now.terms, tolerated)
         # A value that has just fallen to −inf counts as a large residual.
         size = jnp.where(now.change == -jnp.inf, 2**20 * goal, jnp.abs(now.change))
@@ -180,7 +180,7 @@ def concluded(
     by_step, by_terms, worst = (
         x.max(0) for x in (doubt / now.earned, doubt / now.terms, now.doubt)
     )
-    share = jnp.fmin(by_step, by_terms * (1 + jnp.sqrt(steps) + _LOW_PART * steps))
+    share = jnp.fmin(by_step, by_terms * (1 + jnp.sqrt(steps) + MOST_COPIED * steps))
     resolved = share <= max(LOOSEST_TOLERANCE, method.tolerance or 0)
     # Any longer, and the length could rest on a probability that was too small to store.
     resolved &= steps < jnp.finfo(now.terms.dtype).tiny ** -0.5

@@ -15,13 +15,18 @@ from .chain import Chain
 
 # Values that are equal come out within this many roundings of each other.
 _TIED_ROUNDINGS = 16
-# This share of a value counts among its residual's terms, even if the backup only copies it.
-_COPIED = 2.0**-22
+# At most this share of a value is ever kept in its low part's terms. See `copied`.
+MOST_COPIED = 2.0**-12
 
 
 def precision(dtype: jnp.dtype) -> float:
     """The residual at which a solve stops by default, as a share of the terms that make it up."""
     return max(4 * float(jnp.finfo(dtype).eps), 2e-14)
+
+
+def copied(offset: Array, relative: Array) -> Array:
+    """The size of a residual's terms where the backup merely copies a value to its neighbour."""
+    return 2.0**-22 * jnp.abs(offset) + 8 * jnp.abs(finite_part(relative))
 
 
 class Residual(NamedTuple):
@@ -57,7 +62,7 @@ class Residual(NamedTuple):
         earned += backup.temperature * choice.entropy + 4 * limits.tiny / limits.eps
         earned += jnp.where(backup.terminal, jnp.abs(offset), 0)
         change = jnp.where(relative > -jnp.inf, backed_up - relative, 0)
-        terms = earned + shifts + _COPIED * jnp.abs(offset) + 8 * jnp.abs(finite_part(relative))
+        terms = earned + shifts + copied(offset, relative)
         chain = Chain.of(backup, dynamics, choice.policy)
         return cls(change, earned, terms, choice, chain, centred)
 

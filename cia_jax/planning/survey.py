@@ -11,6 +11,7 @@ import numpy as np
 from ..numerics import graphs
 from ..numerics.compensated import split_float64
 from .outcome_graph import Graph, Tables
+from .residual import MOST_COPIED
 
 # Weights that are meant to sum to 1 do so within this.
 _ROUNDING = 1e-6
@@ -51,13 +52,13 @@ def survey(
         start[graph.is_terminal] = graph.of_states(tables.terminal_value)[graph.is_terminal]
 
         cold = graph.by_lane(undiscounted & (graph.temperature == 0))[:, 0]
-        # Beside a large enough gain, a temperature is lost in rounding.
-        unresolved = 64 * np.finfo(tables.temperature.dtype).eps * graph.reward
-        free = graph.tail[
-            (usable | in_probe[graph.tail])
-            & ~graph.ends
-            & (unresolved >= graph.temperature[graph.tail])
-        ]
+        # Beside a large enough gain or value, a temperature is lost in rounding.
+        free = np.flatnonzero((usable | in_probe[graph.tail]) & ~graph.ends & (graph.reward >= 0))
+        size, free = (
+            graph.reward[free] + MOST_COPIED * abs(start[graph.tail[free]]),
+            graph.tail[free],
+        )
+        free = free[64 * np.finfo(tables.temperature.dtype).eps * size >= graph.temperature[free]]
         value[lanes], may_rest[lanes] = map(
             graph.by_lane, (start, np.where(in_probe, dead, resting))
         )

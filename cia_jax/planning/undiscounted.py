@@ -22,7 +22,7 @@ from .backup import Backup
 from .outcome_graph import Tables, by_pair, by_slot
 from .policy_iteration import RUNNING, Lanes, Pace, Progress
 from .problem import Method, Problem
-from .residual import Residual
+from .residual import Residual, copied, precision
 from .solution import Solution, Status
 from .survey import Survey, survey
 
@@ -103,8 +103,17 @@ def _restarted(backup: Backup, method: Method, asking: Array, state: _State) -> 
 def _round(backup: Backup, method: Method, state: _State) -> _State:
     lanes, pace = state.lanes, state.pace
     running, discounted = lanes.status == RUNNING, backup.leak > 0
+    prec = precision(lanes.tie.dtype)
+    blur = 4 * prec * state.free_loops * copied(lanes.offset, lanes.relative)
+    blur = jnp.where(blur > backup.temperature, blur, 0)
+    lanes = lanes._replace(tie=jnp.where(running, jnp.maximum(lanes.tie, blur), lanes.tie))
     now, resting, rest_gap = _residual(backup, lanes, state.may_rest)
-    progress = Progress.of(now, lanes, backup, method, state.free_loops)
+    leeway = (
+        prec
+        * (state.repairs >= 24)
+        * jnp.minimum(2.0 ** (state.repairs / 2 - 24), 16).astype(blur.dtype)
+    )
+    progress = Progress.of(now, lanes, backup, method, state.free_loops, leeway)
     settled = running & (progress.settled | state.solved)
     measuring, stepping = (
         settled & ~discounted & ~state.solved,
@@ -142,6 +151,9 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
 
     lanes = lanes.ending(grows, Status.NO_FINITE_SOLUTION)
     done = (settled & ~measuring) | (measured & ~retry & ~(blind & unsure))
+    lanes = lanes.ending(
+        done & (leeway * steps > newton.LOOSEST_TOLERANCE), Status.OUT_OF_PRECISION
+    )
     lanes = newton.concluded(lanes, now, progress, done, steps, method)
     repairs = state.repairs + retry
     unbounded = unsure & ~retry & step.finished
@@ -154,7 +166,11 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
     lanes, pace = newton.improved(
         lanes, now, progress, step, stepping, pace, method, sweep, state.free_loops
     )
-    tie = jnp.where((tie > 0) & ~doomed, 1.01 * tie + now.rounding, 0)
+    tie = jnp.where(
+        (tie > 0) & ~doomed,
+        jnp.maximum(1.01 * tie + now.rounding + 16 * backup.temperature, 2 * lanes.tie),
+        0,
+    )
     lanes = lanes._replace(
         offset=jnp.where(doomed, 0, lanes.offset),
         relative=jnp.where(doomed, -jnp.inf, lanes.relative),
