@@ -36,34 +36,47 @@ def schedule_of(mdp: Any) -> Schedule | None:
         return None
     if not checks.is_known((layout, mdp.terminal)):
         return None
-    terminal = np.asarray(mdp.terminal).reshape(-1, size).all(0)
+    terminal = _in_all(mdp.terminal, size)
     if mdp.schedule is not None and terminal[np.asarray(mdp.schedule.ends)].all():
         return mdp.schedule
 
-    next_state, state = np.asarray(layout.next_state[0]), np.arange(size, dtype=np.int32)
-    acting = _onward(mdp, layout) & ~terminal
-    # Most models fail one of these quick tests: some state must lead nowhere, and none to itself.
-    if acting.any((0, 1)).all() or (acting & (next_state == state)).any():
+    # The tables alone come first, so that models that differ only in numbers compile alike.
+    acting = _by_slot(layout, ~_in_all(mdp.terminated, mdp.n_outcomes)) & ~terminal
+    level = _levels(layout, acting)
+    if level is None and checks.is_known(mdp.probability):
+        never = _in_all(np.asarray(mdp.probability) == 0, mdp.n_outcomes)
+        level = _levels(layout, acting & _by_slot(layout, ~never)) if never.any() else None
+    if level is None:
         return None
-    tail, head = np.broadcast_to(state, acting.shape)[acting], next_state[acting]
-    if (rank := graphs.topological_rank(tail, head, size)) is None:
-        return None
-    level = graphs.longest_paths(tail, head, rank)
     chunks, ends = checks.on_device((_chunks(level), terminal))
     return Schedule(chunks, ends, bool(level.max() < _SHALLOW))
 
 
-def _onward(mdp: Any, layout: Layout) -> np.ndarray:
-    """`[K, A, S]`: the outcomes after which an episode may go on, in some member of the batch."""
-    onward = np.ones(mdp.n_outcomes, bool)
-    if checks.is_known(mdp.probability):
-        onward &= (np.asarray(mdp.probability) > 0).reshape(-1, len(onward)).any(0)
-    if mdp.terminated is not None and checks.is_known(mdp.terminated):
-        onward &= ~np.asarray(mdp.terminated).reshape(-1, len(onward)).all(0)
+def _in_all(flags: Any, size: int) -> np.ndarray:
+    """The flags that are known to be set in every member of the batch."""
+    if flags is None or not checks.is_known(flags):
+        return np.zeros(size, bool)
+    return np.asarray(flags).reshape(-1, size).all(0)
+
+
+def _by_slot(layout: Layout, flags: np.ndarray) -> np.ndarray:
+    """`[K, A, S]`, from one flag an outcome in the order of the model's constructor."""
     if layout.edge is None:
-        return onward.reshape(layout.next_state[0].shape[::-1]).T
+        return flags.reshape(layout.next_state[0].shape[::-1]).T
     edge = np.asarray(layout.edge[0])
-    return (edge != PADDING) & onward[edge]
+    return (edge != PADDING) & flags[edge]
+
+
+def _levels(layout: Layout, acting: np.ndarray) -> np.ndarray | None:
+    """The most steps from each state along the flagged outcomes, or None if they hold a cycle."""
+    next_state = np.asarray(layout.next_state[0])
+    state = np.arange(next_state.shape[-1], dtype=np.int32)
+    # Most models fail one of these quick tests: some state must lead nowhere, and none to itself.
+    if acting.any((0, 1)).all() or (acting & (next_state == state)).any():
+        return None
+    tail, head = np.broadcast_to(state, acting.shape)[acting], next_state[acting]
+    rank = graphs.topological_rank(tail, head, len(state))
+    return None if rank is None else graphs.longest_paths(tail, head, rank)
 
 
 def _chunks(level: np.ndarray) -> np.ndarray:

@@ -16,6 +16,15 @@ def two_sum(high: Array, low: Array) -> tuple[Array, Array]:
     return jnp.where(dead, 0, total), jnp.where(dead, -jnp.inf, low)
 
 
+def rounded(x: Array) -> Array:
+    """`x` with one rounding for all of its uses, and +inf for NaN.
+
+    XLA may fuse a product into some of the sums that use it and not into others, and a difference
+    between two uses would then be rounding alone. A selection in between prevents that.
+    """
+    return jnp.where(jnp.isnan(x), jnp.inf, x)
+
+
 def split_float64(x: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """A result from the host as a high and a low part of the given type."""
     high = np.where(x == -np.inf, 0, x).astype(dtype)

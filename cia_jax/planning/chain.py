@@ -9,6 +9,7 @@ from jax import Array
 
 from ..model.storage import Actions, Outcomes
 from ..model.transitions import Transitions
+from ..numerics.compensated import rounded
 from ..numerics.fixpoint import settle
 from ..numerics.pieces import each, largest, total
 from ..numerics.records import record
@@ -79,10 +80,7 @@ class Chain:
             coarse = (flow + 4 * size) - 4 * size
             return jnp.concatenate([coarse, flow - coarse], -1)
 
-        # The mask keeps a product from fusing with the sum after it, and so rounding differently.
-        flows = jax.tree.map(
-            lambda w, x: jnp.where(w == 0, 0, w * x), self.weights(), at_origin(mass)
-        )
+        flows = jax.tree.map(lambda w, x: rounded(w * x), self.weights(), at_origin(mass))
         leaving = total(storage.add_up(jax.tree.map(parts, flows, at_origin(size))))
         arriving = storage.into_states(jax.tree.map(parts, flows, storage.at_next_state(size)))
         coarse, fine = jnp.split(leaving - arriving, 2, -1)

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from ..model.mdp import MDP
 from ..numerics import dense_lu
+from ..numerics.compensated import rounded
 from ..numerics.iterative import iterate
 from ..numerics.primitives import anywhere
 from . import acyclic, factorisation
@@ -83,13 +84,15 @@ def inverse(chain: Chain, method: str, sweep_with: Callable | None = None) -> Ca
     ) -> Attempt:
         zero, unknown = jnp.zeros_like(b), jnp.full_like(b[0], jnp.nan)
         if factors is not None:
-            return Attempt(factors(b, transposed), zero, jnp.isnan(unknown), unknown, effort)
+            return Attempt(
+                rounded(factors(b, transposed)), zero, jnp.isnan(unknown), unknown, effort
+            )
         patience = jnp.where(jnp.isnan(effort.patience), _FIRST_LOOK, effort.patience)
         if method == "sparse":
             budget = jnp.minimum(budget, patience - effort.spent)
         product = chain.push if transposed else sweep_with or chain.pull
         x, solved, spent = iterate(product, b, goal, reduction, budget, transposed)
-        swept = Attempt(x, zero, solved, unknown, effort.plus(spent))
+        swept = Attempt(rounded(x), zero, solved, unknown, effort.plus(spent))
         if method == "iterative":
             return swept
         wanted = ~solved & (swept.effort.spent >= patience)

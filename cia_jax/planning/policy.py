@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..model.transitions import Transitions
-from ..numerics.failure import nan_unless_zero
 from ..numerics.pieces import each, total
 from ..numerics.primitives import anywhere, deferred, tangent_of
 from . import many_goals, sums
@@ -105,10 +104,7 @@ def tangent(
         return _centred(backup, solution).bound(policy.relative, policy.choice)
 
     source = tangent_of(bound, (backup,), (d_backup,))
-    if solution.resting is not None:
-        # Any reward for resting, however small, would add up to infinity.
-        source = nan_unless_zero(~policy.resting, source)
-    change = policy.expected_sum(source, believed=True)
+    change = policy.expected_sum(jnp.where(policy.resting, 0, source), believed=True)
     return change.rest.T, change.level[:, None]
 
 

@@ -126,8 +126,8 @@ class Progress(NamedTuple):
             least = jnp.where(acting, jnp.abs(lanes.offset), jnp.inf).min(0)
             share = now.earned + backup.leak * jnp.where(least < jnp.inf, least, 0)
             tolerated = method.tolerance / 2 * share
-        tolerated += leeway * jnp.abs(lanes.offset)
-        goal = jnp.maximum(precision(now.terms.dtype) * now.terms, tolerated)
+        goal = precision(now.terms.dtype) * now.terms + leeway * jnp.abs(lanes.offset)
+        goal = jnp.maximum(goal, tolerated)
         # A value that has just fallen to −inf counts as a large residual.
         size = jnp.where(now.change == -jnp.inf, 2**20 * goal, jnp.abs(now.change))
         excess = jnp.maximum(size - goal, 0).sum(0)
@@ -177,10 +177,13 @@ def concluded(
     changes in value, whose sum exceeds the scale by no more than the root of the number of steps.
     """
     doubt = jnp.maximum(now.doubt - progress.tolerated, 0)
-    by_step, by_terms, worst = (
-        x.max(0) for x in (doubt / now.earned, doubt / now.terms, now.doubt)
-    )
-    share = jnp.fmin(by_step, by_terms * (1 + jnp.sqrt(steps) + MOST_COPIED * steps))
+    rounding = jnp.minimum(doubt, 4 * precision(doubt.dtype) * now.terms)
+    beyond = jnp.where(doubt > rounding, doubt / jnp.maximum(jnp.abs(lanes.offset), now.earned), 0)
+    by_step, by_terms, by_value, worst = jnp.stack(
+        [doubt / now.earned, rounding / now.terms, beyond, now.doubt]
+    ).max(1)
+    share = by_terms * (1 + jnp.sqrt(steps) + MOST_COPIED * steps) + by_value * steps
+    share = jnp.fmin(by_step, share)
     resolved = share <= max(LOOSEST_TOLERANCE, method.tolerance or 0)
     # Any longer, and the length could rest on a probability that was too small to store.
     resolved &= steps < jnp.finfo(now.terms.dtype).tiny ** -0.5

@@ -16,6 +16,8 @@ from .residual import precision
 # Each pass of the refinement is solved until this much of the residual is left.
 _REDUCTION = 1e-4
 _MOST_DIRECT_PASSES = 24
+# Summed along a chain, changes in x can be this many times its scale.
+_MARGIN = 8
 # With no discount, visits are resolved as if episodes lasted up to this many steps.
 _LONGEST = 1e6
 
@@ -86,7 +88,7 @@ def refined(chain: Chain, method: Method, patience: Array, given: Sum, transpose
         residual = jnp.where(step.host_error > 0.1, jnp.nan, residual)
         if transposed:
             residual += (s.passes == 0) * _conserving(chain, given, high, residual)
-        size = s.size + size + limits.eps * jnp.abs(step.x)
+        size = s.size + (size + limits.eps * jnp.abs(step.x)) / _MARGIN
         direct = s.direct_passes + (step.effort.spent == s.effort.spent)
         return _Refinement(
             high, low, residual, size, s.exact | exact, s.passes + 1, direct, step.effort
@@ -105,7 +107,7 @@ def refined(chain: Chain, method: Method, patience: Array, given: Sum, transpose
     if transposed:
         return Sum(jnp.where(ok, end.high, jnp.nan), zero[0])
     # Terms that dwarf b would hide any residual in their rounding.
-    ok &= end.exact | (limits.eps * end.size.max(0) <= 4e-3 * jnp.abs(b).max(0))
+    ok &= end.exact | (_MARGIN * limits.eps * end.size.max(0) <= 4e-3 * jnp.abs(b).max(0))
     level = common_part(end.high)
     return Sum(jnp.where(ok, (end.high - level) + end.low, jnp.nan), level)
 

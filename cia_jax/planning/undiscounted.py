@@ -104,7 +104,7 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
     lanes, pace = state.lanes, state.pace
     running, discounted = lanes.status == RUNNING, backup.leak > 0
     prec = precision(lanes.tie.dtype)
-    blur = 4 * prec * state.free_loops * copied(lanes.offset, lanes.relative)
+    blur = prec * state.free_loops * copied(lanes.offset, lanes.relative)
     blur = jnp.where(blur > backup.temperature, blur, 0)
     lanes = lanes._replace(tie=jnp.where(running, jnp.maximum(lanes.tie, blur), lanes.tie))
     now, resting, rest_gap = _residual(backup, lanes, state.may_rest)
@@ -151,9 +151,6 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
 
     lanes = lanes.ending(grows, Status.NO_FINITE_SOLUTION)
     done = (settled & ~measuring) | (measured & ~retry & ~(blind & unsure))
-    lanes = lanes.ending(
-        done & (leeway * steps > newton.LOOSEST_TOLERANCE), Status.OUT_OF_PRECISION
-    )
     lanes = newton.concluded(lanes, now, progress, done, steps, method)
     repairs = state.repairs + retry
     unbounded = unsure & ~retry & step.finished
