@@ -45,8 +45,9 @@ def at_situations(table: Any, where: dict[str, Any]) -> Any:
 
 def log_policy_in(plan: Plan, where: dict[str, Array]) -> Array:
     """`at_situations` for the log policy, skipping the other states where there are many."""
-    if "task" in where and worth_excerpting(plan, len(where["state"])):
-        return log_policy_at(plan, where["task"], where["state"])
+    state = where["state"]
+    if ("task" in where or not plan.batch_shape) and worth_excerpting(plan, len(state)):
+        return log_policy_at(plan, where.get("task", 0 * state), state)
     return at_situations(plan.log_policy, where)
 
 

@@ -171,30 +171,25 @@ class Storage:
         return lambda x: total(each(lambda w, row: w * take(x, row), shares, rows))
 
     def matrix(self, weights: Outcomes) -> Array:
-        """`[L, S, S]`: the sum of the weights from each state to each other one."""
-        states = jnp.arange(self.n_states, dtype=jnp.int32)
+        """`[L, S, S]`: the sum of the weights from each state to each state."""
         if self.layout is None:
-            moves = functools.reduce(jnp.add, [piece.sum(1).T for (piece,) in weights])
-        else:
-            # Lanes go first, and each outcome is compared with every state.
-            blocks = zip(self.join(weights), self.layout.next_state, strict=True)
-            spread = []
-            for weight, to in blocks:
-                if self.layout.pair is None:
-                    weight, to = (x.reshape(-1, 1, *x.shape[2:]) for x in (weight, to))
-                terms = zip(*(split(x, len(x) <= 16) for x in (weight, to)), strict=True)
-                arrives = [
-                    jnp.where(
-                        to[:, :, :, None] == states, jnp.moveaxis(w, -1, 1)[:, :, 0, :, None], 0
-                    )
-                    for w, to in terms
-                ]
-                spread.append(total(arrives))
-            moves = spread[0]
-            if self.layout.place is not None:
-                rows = jnp.concatenate([*spread, jnp.zeros_like(moves[:, :1])], 1)
-                moves = rows[:, self.layout.place].sum(1)
-        return jnp.where(states[:, None] == states, 0, moves)
+            return functools.reduce(jnp.add, [piece.sum(1).T for (piece,) in weights])
+
+        def spread(weight: Array, to: Array) -> Array:
+            """`[L, rows, S]`, from outcomes `[width, rows, L]`, each compared with every state."""
+            weight, to = jnp.moveaxis(weight, -1, 1)[..., None], to[:, None, :, None]
+            pieces = zip(*(split(x, len(x) <= UNROLLED_TERMS) for x in (weight, to)), strict=True)
+            states = jnp.arange(self.n_states, dtype=to.dtype)
+            return total([jnp.where(to == states, weight, 0) for weight, to in pieces])
+
+        blocks = zip(self.join(weights), self.layout.next_state, strict=True)
+        rows = [
+            spread(w.reshape(-1, *w.shape[2:]), to.reshape(-1, to.shape[2])) for w, to in blocks
+        ]
+        if self.layout.place is None:
+            return rows[0]
+        rows.append(jnp.zeros_like(rows[0][:, :1]))
+        return jnp.concatenate(rows, 1)[:, self.layout.place].sum(1)
 
     def flatten(self, x: Outcomes) -> Array:
         """Lists every outcome, `[slots, L]`, in the order that `find` and predecessors use."""

@@ -46,7 +46,9 @@ def shortest_paths(
 
     # Built by hand, since SciPy's conversions would add up parallel edges.
     order, starts = grouped(head, size)
-    reverse = csr_array((cost[order], tail[order].astype(np.int32), starts), (size, size))
+    reverse = csr_array(
+        (cost.take(order), tail.take(order).astype(np.int32, copy=False), starts), (size, size)
+    )
     return csgraph.dijkstra(reverse, indices=target, return_predecessors=True)
 
 
@@ -66,6 +68,8 @@ def width_and_depth(tail: np.ndarray, head: np.ndarray, size: int) -> tuple[int,
     """
     from scipy.sparse import csgraph
 
+    moves = tail != head
+    tail, head = tail[moves], head[moves]
     degree = np.bincount(tail, minlength=size) + np.bincount(head, minlength=size)
     hub = degree > 32 + 8 * degree.mean()
     plain = ~hub[tail] & ~hub[head]

@@ -9,7 +9,7 @@ from jax import Array, lax
 from .primitives import anywhere
 
 # Products between two looks at the residual. A look costs about three.
-BLOCK = 12
+_BLOCK = 12
 
 
 class _State(NamedTuple):
@@ -24,8 +24,18 @@ class _State(NamedTuple):
     spent: Array
 
 
+def block_of(product: Callable[[Array], Array]) -> Callable[[Array], tuple[Array, Array]]:
+    """A block of plain sweeps, as a function from `b` to an `x` and to `x − P x`."""
+
+    def sweep(b: Array) -> tuple[Array, Array]:
+        x = lax.fori_loop(1, _BLOCK, lambda _, x: b + product(x), b)
+        return x, x - product(x)
+
+    return sweep
+
+
 def iterate(
-    product: Callable[[Array], Array],
+    sweep: Callable[[Array], tuple[Array, Array]],
     b: Array,
     goal: Array,
     reduction: Array | float,
@@ -47,15 +57,14 @@ def iterate(
         return jnp.maximum(jnp.abs(residual) - goal, 0).sum(0)
 
     def advance(s: _State) -> _State:
-        swept = lax.fori_loop(1, BLOCK - 1, lambda _, x: s.residual + product(x), s.residual)
-        effect = swept - product(swept)
+        swept, effect = sweep(s.residual)
         plain = s.residual - effect
         more, again = _least_squares(effect, s.effect, plain)
         better = norm(plain - more * effect - again * s.effect) < norm(plain)
         more, again = jnp.where(better, more, 0), jnp.where(better, again, 0)
         step, effect = (1 + more) * swept + again * s.step, (1 + more) * effect + again * s.effect
         residual = s.residual - effect
-        return _State(s.x + step, residual, step, effect, excess(residual), s.spent + BLOCK)
+        return _State(s.x + step, residual, step, effect, excess(residual), s.spent + _BLOCK)
 
     # In units of b, so that squares neither overflow nor vanish.
     unit = jnp.maximum(jnp.abs(b).sum(0), jnp.finfo(b.dtype).tiny * 2**10)

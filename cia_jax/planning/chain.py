@@ -1,6 +1,7 @@
 """The Markov chain that a stationary policy makes of a model."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -49,6 +50,13 @@ class Chain:
         """`P x`."""
         return total(each(jnp.multiply, self.flow, self.transitions.pull(x)))
 
+    def following_likeliest(self) -> Callable[[Array], Array]:
+        """`pull` for the likeliest action alone, which gathers A times less. For one lane."""
+        flow = jnp.concatenate(self.flow)
+        step = self.transitions.storage.follow(flow[..., 0].argmax(0), self.transitions.onward)
+        onward = total(self.flow)
+        return lambda x: onward * step(x)
+
     def push(self, mass: Array) -> Array:
         """`Pᵀ mass`."""
         return self.transitions.push([f * mass for f in self.flow])
@@ -57,6 +65,13 @@ class Chain:
         """`Σ P x`, for one finite number an outcome."""
         terms = jax.tree.map(jnp.multiply, self.transitions.onward, x)
         return total(each(jnp.multiply, self.flow, self.transitions.storage.add_up(terms)))
+
+    def leaving(self) -> Array:
+        """`1 − P(s, s)`, without cancellation."""
+        storage = self.transitions.storage
+        states = jnp.arange(storage.n_states, dtype=jnp.int32)[:, None]
+        groups = zip(storage.next_state(), storage.at_state(states), strict=True)
+        return self.leak + self.mean([[to[..., None] != s for to in group] for group, s in groups])
 
     def drop(self, x: Array) -> tuple[Array, Array]:
         """`x − P x` from differences of `x`, so that nothing large cancels, and its terms' size."""

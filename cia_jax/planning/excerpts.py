@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,15 +19,24 @@ from .solution import Solution, Status
 def worth_excerpting(plan: Plan, n_rows: int) -> bool:
     """Whether `log_policy_at` applies, and is much less work than the whole table."""
     layout = plan.mdp.layout
-    if plan.horizon or layout is None or layout.place is not None or plan.batch_rank != 1:
+    if (
+        plan.horizon
+        or layout is None
+        or layout.place is not None
+        or plan.batch_rank > 1
+        or len(plan.batch_shape) > plan.batch_rank
+    ):
         return False
     width, n_actions, n_states = layout.next_state[0].shape[-3:]
-    return 4 * n_rows * (1 + width * n_actions) <= plan.batch_shape[0] * n_states
+    return 2 * n_rows * (1 + width * n_actions) <= plan.status.size * n_states
 
 
 def log_policy_at(plan: Plan, member: Array, state: Array) -> Array:
     """`plan.log_policy[member, state]`. Each row is a lane of a model of just its outcomes."""
-    problem = Problem.of(plan.mdp, plan.settings)
+    problem, solved = Problem.of(plan.mdp, plan.settings), plan.solution
+    if not plan.batch_shape:
+        arrays, solved = jax.tree.map(lambda x: x[None], (problem.arrays, solved))
+        problem = dataclasses.replace(problem, arrays=arrays)
     star, states, outcomes = problem.storage.around(state)
 
     def rows(x: Array | None, *index: Array) -> Array | None:
@@ -40,7 +50,7 @@ def log_policy_at(plan: Plan, member: Array, state: Array) -> Array:
         return None if found is None else jnp.where(outcomes < 0, jnp.zeros_like(found), found)
 
     acting = jnp.broadcast_to(state[:, None], states.shape)
-    given, solved = problem.arrays, plan.solution
+    given = problem.arrays
     changes: dict[str, Any] = {
         name: by_outcome(getattr(given, name))
         for name in ("probability", "outcome_reward", "terminated")

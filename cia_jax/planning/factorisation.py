@@ -21,9 +21,8 @@ _FACTORISATIONS = 4
 class _System(NamedTuple):
     """A chain with its outcomes listed, `[slots]` or `[slots, L]`, and the effort so far."""
 
-    pair: Any
+    state: Any
     next_state: Any
-    possible: Any
     weight: Any
     leak: Any
     spent: Any
@@ -40,7 +39,11 @@ def solve(
     storage = chain.transitions.storage
     possible = (storage.flatten(chain.transitions.onward) > 0).any(-1)
     weight = storage.flatten(chain.weights()).T
-    system = _System(*storage.slots(), possible, weight, chain.leak.T, spent, patience)
+    pair, next_state = storage.slots()
+    state = pair % storage.n_states
+    # What cannot happen leads nowhere, so that padding does not widen a band.
+    next_state = jnp.where(possible, next_state, state)
+    system = _System(state, next_state, weight, chain.leak.T, spent, patience)
     x, low, error, patience = _solver(transposed)(system, b.T[None], wanted[None])
     return x[0].T, low[0].T, error[0], patience
 
@@ -71,15 +74,20 @@ def _solver(transposed: bool) -> Any:
 
 def _solve(transposed: bool, system: _System, b: np.ndarray, wanted: np.ndarray) -> tuple:
     size, patience = b.shape[-1], float(system.patience)
-    state, head = system.pair % size, system.next_state
+    state, head = system.state, system.next_state
     x, error = np.zeros(b.shape), np.full(b.shape[:2], np.nan)
+    band = sparse_lu.band_of(state, head)
     for lane in np.flatnonzero(wanted.any(0)):
-        matrix = sparse_lu.Matrix.of_chain(state, head, system.weight[lane], system.leak[lane])
-        if (rank := matrix.rank()) is None:
-            patience = _patience(system, state) if np.isnan(patience) else patience
-            if system.spent < patience:
-                continue
-        solve = matrix.factorised(rank)
+        entries = state, head, system.weight[lane], system.leak[lane]
+        if band is not None:
+            solve, patience = sparse_lu.banded(*entries, band), 0.0
+        else:
+            matrix = sparse_lu.Matrix.of_chain(*entries)
+            if (rank := matrix.rank()) is None:
+                patience = _patience(system) if np.isnan(patience) else patience
+                if system.spent < patience:
+                    continue
+            solve = matrix.factorised(rank)
         x[:, lane] = solve(b[:, lane].T, transposed).T
         # Rounding is magnified by the expected number of steps.
         steps = solve(np.ones(size))
@@ -87,12 +95,11 @@ def _solve(transposed: bool, system: _System, b: np.ndarray, wanted: np.ndarray)
     return *split_float64(x, b.dtype), error, patience
 
 
-def _patience(system: _System, state: np.ndarray) -> float:
+def _patience(system: _System) -> float:
     """The sweeps that cost as much as the factorisations, or 0 if sweeps will surely need more."""
     n_lanes, size = system.leak.shape
-    edges = state[system.possible], system.next_state[system.possible]
-    cost, depth = sparse_lu.cost_and_depth(*edges, size)
+    cost, depth = sparse_lu.cost_and_depth(system.state, system.next_state, size)
     # In nanoseconds. Up to five lanes cost as little as one.
-    sweep = 5000 + 0.3 * len(state) * max(1, n_lanes / 5)
+    sweep = 5000 + 0.3 * len(system.state) * max(1, n_lanes / 5)
     patience = _FACTORISATIONS * n_lanes * cost / sweep
     return 0.0 if 2 * min(depth, 10 / system.leak.min()) >= patience else patience

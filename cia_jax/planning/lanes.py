@@ -51,16 +51,16 @@ def in_groups(kernel: Callable, problem: Problem, *tables: Any) -> Any:
     take five times as long as 16.
     """
     n_lanes, storage = len(problem.arrays.temperature), problem.storage
-    is_whole = jax.typeof(problem.arrays.temperature).sharding.mesh.auto_axes
-    iterates = problem.method.linear != "dense" and storage.schedule is None
-    if (
-        not (iterates and storage.unrolled and storage.layout and jax.default_backend() == "cpu")
-        or is_whole
-    ):
+    if jax.typeof(problem.arrays.temperature).sharding.mesh.auto_axes or storage.schedule:
         return kernel(problem, *tables)
-    widest = 16 * max(1, _GROUP_WORK // (16 * problem.arrays.probability[0].size))
-    widths = [1, 2, 4, 8, *range(16, widest + 1, 16)]
-    width = min(widths, key=lambda w: -(-n_lanes // w) * (w + 3))
+    width, on_cpu = n_lanes, jax.default_backend() == "cpu"
+    if problem.method.linear == "dense":
+        n_groups = -(-n_lanes * storage.n_states**2 // (2**22 if on_cpu else 2**28))
+        width = -(-n_lanes // n_groups)
+    elif on_cpu and storage.unrolled and storage.layout:
+        widest = 16 * max(1, _GROUP_WORK // (16 * problem.arrays.probability[0].size))
+        widths = [1, 2, 4, 8, *range(16, widest + 1, 16)]
+        width = min(widths, key=lambda w: -(-n_lanes // w) * (w + 3))
     if width == n_lanes:
         return kernel(problem, *tables)
 

@@ -6,6 +6,7 @@
   Otherwise it is LU on the host, once sweeps have cost more than that would.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -15,14 +16,14 @@ from jax import Array, lax
 from ..model.mdp import MDP
 from ..numerics import dense_lu
 from ..numerics.compensated import rounded
-from ..numerics.iterative import iterate
+from ..numerics.iterative import block_of, iterate
 from ..numerics.primitives import anywhere
 from . import acyclic, factorisation
 from .chain import Chain
 
 # Sweeps suit a discount of up to 0.999. Past that, a direct solve pays on larger models.
 _LEAST_LEAK = 0.00099
-_DENSE_STATES, _DENSE_STATES_IF_PATIENT = 160, 256
+_DENSE_STATES, _DENSE_STATES_IF_PATIENT = 160, 400
 # Quick problems are over within this many sweeps, and never wait for the host.
 _FIRST_LOOK = 48
 
@@ -66,32 +67,45 @@ class Attempt(NamedTuple):
     effort: Effort
 
 
-def inverse(chain: Chain, method: str, sweep_with: Callable | None = None) -> Callable:
+def dense_factors(chain: Chain) -> Array:
+    """What the dense method keeps of a chain."""
+    return dense_lu.factorised(chain.transitions.storage.matrix(chain.weights()), chain.leaving())
+
+
+def inverse(
+    chain: Chain, method: str, factors: Array | None = None, greedy: Array | None = None
+) -> Callable:
     """A function `(b, goal, reduction, budget, effort, transposed) -> Attempt`.
 
-    Its middle arguments are those of `iterate`, and direct methods ignore them. `sweep_with` turns
-    `iterate` and its other arguments into a result, for a caller that has a quicker product.
+    Its middle arguments are those of `iterate`, and direct methods ignore them. Newton's method
+    can do with a nearby chain: one whose dense `factors` it has, or, if `greedy` is true, the one
+    that follows only the likeliest action.
     """
-    storage = chain.transitions.storage
-    factors = None
+    direct = None
     if method == "dense":
-        factors = dense_lu.factorised(storage.matrix(chain.weights()), chain.leak)
-    elif storage.schedule is not None:
-        factors = acyclic.substitution(chain)
+        direct = functools.partial(
+            dense_lu.solve, dense_factors(chain) if factors is None else factors
+        )
+    elif chain.transitions.storage.schedule is not None:
+        direct = acyclic.substitution(chain)
 
     def attempt(
         b: Array, goal: Array, reduction: Array, budget: Array, effort: Effort, transposed: bool
     ) -> Attempt:
         zero, unknown = jnp.zeros_like(b), jnp.full_like(b[0], jnp.nan)
-        if factors is not None:
+        if direct is not None:
             return Attempt(
-                rounded(factors(b, transposed)), zero, jnp.isnan(unknown), unknown, effort
+                rounded(direct(b, transposed)), zero, jnp.isnan(unknown), unknown, effort
             )
         patience = jnp.where(jnp.isnan(effort.patience), _FIRST_LOOK, effort.patience)
         if method == "sparse":
             budget = jnp.minimum(budget, patience - effort.spent)
-        product = chain.push if transposed else sweep_with or chain.pull
-        x, solved, spent = iterate(product, b, goal, reduction, budget, transposed)
+        sweep = block_of(chain.push if transposed else chain.pull)
+        if greedy is not None:
+            sweep = functools.partial(
+                lax.cond, greedy, block_of(chain.following_likeliest()), sweep
+            )
+        x, solved, spent = iterate(sweep, b, goal, reduction, budget, transposed)
         swept = Attempt(rounded(x), zero, solved, unknown, effort.plus(spent))
         if method == "iterative":
             return swept

@@ -98,7 +98,7 @@ class Graph:
         self.pair = pair[self._listed]
         self.tail = self.owner[self.pair]
         there = (given.next_state + lane * self.n_states).ravel()[self._listed]
-        self.ends = self.is_terminal[there]
+        self.next_state, self.ends = there, self.is_terminal[there]
         # A terminated outcome's terminal value is already in its payoff.
         stops = np.False_ if given.terminated is None else self.of_slots(given.terminated)
         self.last = np.zeros(len(there))
@@ -166,7 +166,10 @@ class Graph:
         self, edges: np.ndarray, cost: np.ndarray, exits: np.ndarray, exit_cost: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Shortest paths to the end, along the flagged edges or straight from the `exits`."""
-        tail = np.concatenate([self.tail[edges], exits.astype(np.int32)])
-        head = np.concatenate([self.head[edges], np.full(len(exits), self.end, np.int32)])
-        cost = np.concatenate([cost[edges], exit_cost])
+        parts = self.tail, self.head, cost
+        tail, head, cost = parts if edges.all() else (x[edges] for x in parts)
+        if len(exits):
+            tail = np.concatenate([tail, exits.astype(np.int32)])
+            head = np.concatenate([head, np.full(len(exits), self.end, np.int32)])
+            cost = np.concatenate([cost, exit_cost])
         return graphs.shortest_paths(tail, head, cost, self.end + 1, self.end)

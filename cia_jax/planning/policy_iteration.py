@@ -19,7 +19,6 @@ from ..numerics.primitives import anywhere
 from ..numerics.softmax import finite_part
 from . import linear
 from .backup import Backup
-from .chain import Chain
 from .problem import Method, Problem
 from .residual import MOST_COPIED, Residual, precision
 from .solution import Solution, Status
@@ -29,6 +28,7 @@ RUNNING = -1
 LOOSEST_TOLERANCE = 1e-3
 # A Newton step is solved until this much of the residual is left.
 _FORCING = 0.02
+_QUICK = 0.01
 _MOST_SINGULAR_ROUNDS = 12
 # About the cost of a sparse factorisation.
 _MOST_SWEEPS_IF_DIRECT = 200
@@ -148,22 +148,32 @@ def solve(problem: Problem) -> Solution:
     """Iterates until every lane has converged or failed. Every lane must have a discount."""
     backup, method = Backup.of(problem), problem.method
 
-    def advance(state: tuple[Lanes, Pace]) -> tuple[Lanes, Pace]:
-        lanes, pace = state
+    dense, storage = method.linear == "dense", problem.storage
+    one_lane = len(backup.temperature) == 1 and storage.by_term and storage.n_actions > 1
+    greedy = backup.temperature[0] == 0 if one_lane and not dense else None
+
+    def advance(state: tuple) -> tuple:
+        lanes, pace, factors = state
         now = Residual.of(backup, lanes.offset, lanes.relative)
         progress = Progress.of(now, lanes, backup, method)
         lanes = concluded(lanes, now, progress, progress.settled, 1 / backup.leak, method)
         lanes = lanes.ending(progress.broken, Status.OUT_OF_PRECISION)
         running = lanes.status == RUNNING
+        if dense:
+            # Once the residual falls quickly the policy has all but stopped moving.
+            stale = running & ~(progress.excess < _QUICK * lanes.excess) | (lanes.iterations == 1)
+            factors = lax.cond(
+                anywhere(stale), lambda: linear.dense_factors(now.chain), lambda: factors
+            )
+        attempt = linear.inverse(now.chain, method.linear, factors, greedy)
+        step = newton_step(
+            attempt, jnp.where(running, progress.source, 0), progress.goal, True, pace
+        )
+        return *improved(lanes, now, progress, step, running, pace, method), factors
 
-        def improve() -> tuple[Lanes, Pace]:
-            source = jnp.where(running, progress.source, 0)
-            step = newton_step(now.chain, source, progress.goal, True, pace, backup, method)
-            return improved(lanes, now, progress, step, running, pace, method)
-
-        return lax.cond(anywhere(running), improve, lambda: (lanes, pace))
-
-    start = Lanes.at_zero(backup, problem.arrays.valid), Pace.first()
+    lanes, size = Lanes.at_zero(backup, problem.arrays.valid), storage.n_states
+    factors = jnp.zeros((len(lanes.status), size, size), lanes.offset.dtype) if dense else None
+    start = lanes, Pace.first(), factors
     return lax.while_loop(lambda s: anywhere(s[0].status == RUNNING), advance, start)[0].solution()
 
 
@@ -198,21 +208,10 @@ def concluded(
 
 
 def newton_step(
-    chain: Chain,
-    source: Array,
-    goal: Array,
-    roughly: Array | bool,
-    pace: Pace,
-    backup: Backup,
-    method: Method,
+    attempt: Callable, source: Array, goal: Array, roughly: Array | bool, pace: Pace
 ) -> linear.Attempt:
     """`Σ Pᵗ source`, as far as this round's share of the work goes."""
-    attempt = linear.inverse(chain, method.linear, _greedy_product(chain, backup, method))
     return attempt(source, goal / 4, _FORCING * roughly, 16 + 2 * pace.sweeps, pace.effort, False)
-
-
-def _greedy_product(chain: Chain, backup: Backup, method: Method) -> Callable | None:
-    return None
 
 
 def improved(
@@ -232,7 +231,8 @@ def improved(
     usable, dying = jnp.isfinite(length), now.change == -jnp.inf
     moved = jnp.where(dying, -jnp.inf, lanes.relative + jnp.where(usable, step.x, 0))
     slight = 64 * precision(eps.dtype) * strict * (jnp.abs(lanes.offset) + now.terms)
-    sweeps = jnp.where(anywhere(stepping) & (method.linear != "dense"), pace.sweeps, 0)
+    needed = stepping & (progress.slow | jnp.isnan(step.host_error))
+    sweeps = jnp.where(anywhere(needed) & (method.linear != "dense"), pace.sweeps, 0)
     if method.linear != "dense":
         ignored = finite_part(now.change) - progress.source
         back_up = sweep or functools.partial(now.centred.sweep, precise=True)

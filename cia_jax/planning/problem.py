@@ -118,10 +118,10 @@ class Problem:
             if x is not None:
                 x = jnp.expand_dims(x, range(rank + own - x.ndim))
             if x is not None and rule is not checks.FLAG:
-                ok = rule.accepts(x)
-                # A sum compiles to one library call, and `all` to a tree of kernels.
-                valid &= (~ok).sum(range(rank, x.ndim), dtype=dtype) == 0
-                x = repair(ok, x.astype(dtype), jnp.asarray(rule.stand_in, dtype))
+                # Every rule is an interval, and a NaN spoils both ends.
+                entries = jax.lax.stop_gradient(x).reshape(*x.shape[:rank], -1)
+                valid &= rule.accepts(entries.min(-1)) & rule.accepts(entries.max(-1))
+                x = repair(rule.accepts(x), x.astype(dtype), jnp.asarray(rule.stand_in, dtype))
             arrays[name] = x
         if method.backup == "exact" and method.horizon is None:
             # This form exists at discount 1 alone, so it has no derivative in the discount.

@@ -21,7 +21,7 @@ MOST_COPIED = 2.0**-12
 
 def precision(dtype: jnp.dtype) -> float:
     """The residual at which a solve stops by default, as a share of the terms that make it up."""
-    return max(4 * float(jnp.finfo(dtype).eps), 2e-14)
+    return max(4 * float(jnp.finfo(dtype).eps), 2e-13)
 
 
 def copied(offset: Array, relative: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..numerics import graphs
+from ..numerics import graphs, sparse_lu
 from ..numerics.compensated import split_float64
 from .outcome_graph import Graph, Tables
 from .residual import MOST_COPIED
@@ -31,6 +31,8 @@ class Survey(NamedTuple):
     """The start is the answer, since this is a problem of shortest paths."""
     free_loops: Any
     """Some loop may cost nothing, at a temperature that is as good as 0."""
+    patience: Any
+    """0 if the graph is a long band, on which sweeps have no hope, and otherwise NaN."""
 
 
 def survey(
@@ -40,10 +42,11 @@ def survey(
     shape = len(wanted), tables.terminal.shape[-1]
     value, may_rest = np.zeros(shape), np.zeros(shape, bool)
     probing, solved, free_loops = np.zeros((3, len(wanted)), bool)
+    patience = np.nan
     for graph in tables.graphs(wanted, exact):
         lanes, undiscounted = graph.lanes, graph.of_states(tables.leak) == 0
         resting = _resting(graph) & undiscounted if can_rest else np.zeros(graph.end, bool)
-        start, usable, exactly = _shortest_ways(graph, np.flatnonzero(resting))
+        start, exactly = _shortest_ways(graph, np.flatnonzero(resting))
         dead = (start == -np.inf) & ~graph.is_terminal
         probe = may_probe[lanes] & _may_gain(graph, dead & undiscounted)
         in_probe = probe.repeat(graph.n_states)
@@ -51,9 +54,9 @@ def survey(
         start[in_probe] = np.where(dead, 0, -np.inf)[in_probe]
         start[graph.is_terminal] = graph.of_states(tables.terminal_value)[graph.is_terminal]
 
-        cold = graph.by_lane(undiscounted & (graph.temperature == 0))[:, 0]
         # Beside a large enough gain or value, a temperature is lost in rounding.
-        free = np.flatnonzero((usable | in_probe[graph.tail]) & ~graph.ends & (graph.reward >= 0))
+        free = np.flatnonzero((graph.reward >= 0) & ~graph.ends)
+        free = free[start[graph.tail[free]] > -np.inf]
         size, free = (
             graph.reward[free] + MOST_COPIED * abs(start[graph.tail[free]]),
             graph.tail[free],
@@ -62,18 +65,22 @@ def survey(
         value[lanes], may_rest[lanes] = map(
             graph.by_lane, (start, np.where(in_probe, dead, resting))
         )
-        probing[lanes], solved[lanes] = probe, cold & exactly & ~probe
+        probing[lanes], solved[lanes] = probe, exactly & ~probe & graph.by_lane(undiscounted)[:, 0]
         free_loops[lanes] = graph.lanes_with(free[undiscounted[free]])
+        if not solved[lanes].all() and sparse_lu.band_of(graph.tail, graph.next_state) is not None:
+            patience = 0
     parts = split_float64(value, tables.temperature.dtype)
-    return Survey(*parts, may_rest, probing, solved, free_loops)
+    return Survey(*parts, may_rest, probing, solved, free_loops, patience)
 
 
-def _shortest_ways(graph: Graph, resting: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Starting values, the edges that risk no dead end, and lanes where those are hard optima."""
-    tail, optimistic = graph.tail, graph.optimistic[graph.tail]
-    reward = graph.reward
-    if graph.temperature.any():
-        luck = np.where(optimistic & graph.exact, np.log(graph.chance), 0)
+def _shortest_ways(graph: Graph, resting: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Starting values, and the lanes in which they are the answer."""
+    tail, reward, given = graph.tail, graph.reward, graph.tables
+    optimistic = graph.optimistic[tail] if graph.optimistic.any() else np.False_
+    if graph.temperature.any() and (
+        graph.exact or given.weight is not None or given.count is not None
+    ):
+        luck = np.log(graph.chance) if graph.exact else 0
         reward = reward + graph.temperature[tail] * (graph.log_prior + luck)
     # An action is repeated until the wanted outcome comes up. Gains on the way are left out.
     cost = np.maximum(-reward, 0) / (1 if graph.exact else graph.chance)
@@ -91,7 +98,10 @@ def _shortest_ways(graph: Graph, resting: np.ndarray) -> tuple[np.ndarray, np.nd
     while True:
         distance = graph.ways_out(usable, cost, resting, best[resting])[0]
         dead = distance == np.inf
-        if not (usable & dead[graph.head] & ~dead[tail] & ~optimistic).any():
+        if (
+            not dead[:-1][~graph.is_terminal].any()
+            or not (usable & dead[graph.head] & ~dead[tail] & ~optimistic).any()
+        ):
             break
         # An action that only ever stays put keeps no state alive.
         moves = 1.0 * ~graph.whole_actions(graph.head == tail)
@@ -100,10 +110,14 @@ def _shortest_ways(graph: Graph, resting: np.ndarray) -> tuple[np.ndarray, np.nd
         sure = _shed(graph, usable & ~optimistic, dead, moves, needed)
         usable = np.where(optimistic, usable, sure)
 
-    value, usable = best - distance[:-1], usable & ~dead[tail]
-    plain = (graph.exact | (graph.chance == 1)) & (graph.ends | (reward <= 0))
-    blurred = np.flatnonzero(best > 1e3 * np.abs(value))
-    return value, usable, ~graph.lanes_with(np.r_[tail[usable & ~plain], blurred])
+    value, exactly = best - distance[:-1], graph.by_lane(graph.temperature)[:, 0] == 0
+    if exactly.any():
+        plain = (graph.exact | (graph.chance == 1)) & (graph.ends | (reward <= 0))
+        odd = tail[usable & ~plain]
+        exactly &= ~graph.lanes_with(
+            np.r_[odd[~dead[odd]], np.flatnonzero(best > 1e3 * abs(value))]
+        )
+    return value, exactly
 
 
 def _resting(graph: Graph) -> np.ndarray:

@@ -33,6 +33,8 @@ _BLIND_ROUNDS = 16
 # A damped step moves no value by much more than this many times the largest.
 _LONGEST_STEP = 8
 _MOST_REPAIRS = 256
+# Past this, a closer bound is worth a linear solve.
+_MOST_STEPS_FROM_COSTS = 4e6
 # A look at the loops costs about this many sweeps.
 _INSPECTION = 200
 
@@ -77,7 +79,7 @@ def _restarted(backup: Backup, method: Method, asking: Array, state: _State) -> 
     values, flags = backup.zeros.T, asking
     found = on_host(
         functools.partial(survey, backup.exact, method.can_rest),
-        Survey(values, values, state.may_rest.T, flags, flags, flags),
+        Survey(values, values, state.may_rest.T, flags, flags, flags, state.pace.effort.patience),
         Tables.of(backup),
         asking,
         state.phase == _ASKING,
@@ -97,7 +99,9 @@ def _restarted(backup: Backup, method: Method, asking: Array, state: _State) -> 
         solved=found.solved,
         free_loops=found.free_loops,
     )
-    return jax.tree.map(lambda x, y: jnp.where(asking, x, y) if x.ndim else y, new, state)
+    new = jax.tree.map(lambda x, y: jnp.where(asking, x, y) if x.ndim else y, new, state)
+    effort = new.pace.effort._replace(patience=jnp.fmin(found.patience, new.pace.effort.patience))
+    return new._replace(pace=new.pace._replace(effort=effort))
 
 
 def _round(backup: Backup, method: Method, state: _State) -> _State:
@@ -115,25 +119,22 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
     )
     progress = Progress.of(now, lanes, backup, method, state.free_loops, leeway)
     settled = running & (progress.settled | state.solved)
-    measuring, stepping = (
-        settled & ~discounted & ~state.solved,
-        running & ~settled & ~progress.broken,
-    )
+    steps = jnp.where(discounted, 1 / backup.leak, _steps_from_costs(now, lanes))
+    steps = jnp.where(state.solved, jnp.minimum(steps, len(resting)), steps)
+    measuring, stepping = settled & (steps == jnp.inf), running & ~settled & ~progress.broken
 
     change, size = progress.source, jnp.maximum(jnp.abs(lanes.offset), now.terms).max(0)
     damping = jnp.where(stepping & ~discounted, jnp.abs(change) / (_LONGEST_STEP * size), 0)
     step = newton.newton_step(
-        now.chain.stopped(damping),
+        linear.inverse(now.chain.stopped(damping), method.linear),
         jnp.where(measuring, 1, jnp.where(stepping, change, 0)),
         jnp.where(measuring, 1, progress.goal),
         ~measuring,
         pace,
-        backup,
-        method,
     )
     longest = jnp.abs(step.x).max(0)
     measured = measuring & _bounds_steps(now, step)
-    steps = jnp.where(discounted, 1 / backup.leak, jnp.where(measuring, 2 * longest, len(change)))
+    steps = jnp.where(measuring, 2 * longest, steps)
 
     # Values that creep up for ever have a residual of about the temperature over the steps.
     creeping = (backup.temperature > 0) & (steps * now.doubt.max(0) > backup.temperature / 8)
@@ -212,6 +213,19 @@ def _sweep(now: Residual, lanes: Lanes, may_rest: Array, relative: Array) -> Arr
 def _indifference(now: Residual, lanes: Lanes) -> Array:
     """What going on must be worth to beat resting."""
     return jnp.maximum(lanes.tie, 4 * now.rounding)
+
+
+def _steps_from_costs(now: Residual, lanes: Lanes) -> Array:
+    """A bound on the expected number of steps if every step costs something, and +inf if not.
+
+    Values then rise at each step, and can do so only as often as their range allows.
+    """
+    acting, alive = now.chain.leak < 1, lanes.relative > -jnp.inf
+    top = jnp.where(alive, lanes.offset, -jnp.inf).max(0)
+    below = jnp.where(alive, top - lanes.offset, 0)
+    rise = now.chain.leak * top - now.chain.drop(lanes.offset)[0] - 4 * now.doubt
+    steps = 2 + 2 * below.max(0) / jnp.maximum(jnp.where(acting, rise, jnp.inf).min(0), 0)
+    return jnp.where(steps < _MOST_STEPS_FROM_COSTS, steps, jnp.inf)
 
 
 def _bounds_steps(now: Residual, step: linear.Attempt) -> Array:
