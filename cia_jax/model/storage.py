@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..numerics.pieces import Pieces, each, split, total
+from ..numerics.pieces import Pieces, each, largest, split, total
 from ..numerics.primitives import linear_map
 from ..numerics.records import record, static
 from .layout import PADDING, Layout, from_table
@@ -161,14 +161,17 @@ class Storage:
             return [total([w * x[:, None, None]]) for (w,) in weights]
         return linear_map(_average, _average_transposed, (self, weights), [x])
 
-    def follow(self, action: Array, weights: Outcomes) -> Callable[[Array], Array]:
-        """`average` under one action `[S]` a state, which gathers A times less. For one block."""
-        assert self.layout is not None
-        (block,), (weight,) = self.layout.next_state, self.join(weights)
-        state = jnp.arange(self.n_states)
-        rows = split(block[:, action, state], len(block) <= 16)
-        shares = split(weight[:, action, state], len(block) <= 16)
-        return lambda x: total(each(lambda w, row: w * take(x, row), shares, rows))
+    def follow(self, preference: Actions, weights: Outcomes) -> Callable[[Array], Array]:
+        """`average` under each state's preferred action, which gathers A times less.
+
+        For one lane, and outcomes that are held `by_term`.
+        """
+        best = largest(preference)
+        rows, shares = self.next_state()[0], weights[0]
+        for wish, to, weight in list(zip(preference, self.next_state(), weights, strict=True))[1:]:
+            rows = each(functools.partial(jnp.where, (wish == best)[..., 0]), to, rows)
+            shares = each(functools.partial(jnp.where, wish == best), weight, shares)
+        return lambda x: total(each(lambda w, row: w[0] * take(x, row[0]), shares, rows))
 
     def matrix(self, weights: Outcomes) -> Array:
         """`[L, S, S]`: the sum of the weights from each state to each state."""

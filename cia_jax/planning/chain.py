@@ -52,8 +52,7 @@ class Chain:
 
     def following_likeliest(self) -> Callable[[Array], Array]:
         """`pull` for the likeliest action alone, which gathers A times less. For one lane."""
-        flow = jnp.concatenate(self.flow)
-        step = self.transitions.storage.follow(flow[..., 0].argmax(0), self.transitions.onward)
+        step = self.transitions.storage.follow(self.flow, self.transitions.onward)
         onward = total(self.flow)
         return lambda x: onward * step(x)
 

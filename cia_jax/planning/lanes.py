@@ -15,6 +15,8 @@ from .problem import Problem
 
 # With fewer outcomes than this in a step, over all members, compilation is the larger cost.
 UNROLLED_WORK = 2**16
+# Unless a plan with no horizon has so few outcomes a state that they compile quickly anyway.
+_FEW_TERMS = 8
 # A group of lanes has at least this many outcomes, or starting its kernels would be the larger cost.
 _GROUP_WORK = 2**18
 
@@ -101,7 +103,9 @@ def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:
         return jnp.moveaxis(x, range(rank), models + lanes)
 
     work = math.prod(shape) * math.prod(problem.arrays.probability.shape[rank:])
-    storage = dataclasses.replace(problem.storage, unrolled=work >= UNROLLED_WORK)
+    terms = work // (math.prod(shape) * problem.storage.n_states)
+    few = problem.method.horizon is None and terms <= _FEW_TERMS and 16 * work >= UNROLLED_WORK
+    storage = dataclasses.replace(problem.storage, unrolled=few or work >= UNROLLED_WORK)
 
     def run(arrays: Any, tables: tuple) -> Any:
         return kernel(dataclasses.replace(problem, storage=storage, arrays=arrays), *tables)

@@ -67,26 +67,17 @@ class Attempt(NamedTuple):
     effort: Effort
 
 
-def dense_factors(chain: Chain) -> Array:
-    """What the dense method keeps of a chain."""
-    return dense_lu.factorised(chain.transitions.storage.matrix(chain.weights()), chain.leaving())
-
-
-def inverse(
-    chain: Chain, method: str, factors: Array | None = None, greedy: Array | None = None
-) -> Callable:
+def inverse(chain: Chain, method: str, greedy: Array | None = None) -> Callable:
     """A function `(b, goal, reduction, budget, effort, transposed) -> Attempt`.
 
-    Its middle arguments are those of `iterate`, and direct methods ignore them. Newton's method
-    can do with a nearby chain: one whose dense `factors` it has, or, if `greedy` is true, the one
-    that follows only the likeliest action.
+    Its middle arguments are those of `iterate`, and direct methods ignore them. If `greedy` is
+    true, sweeps follow only the likeliest action, which is enough for a Newton step at temperature 0.
     """
-    direct = None
+    storage, direct = chain.transitions.storage, None
     if method == "dense":
-        direct = functools.partial(
-            dense_lu.solve, dense_factors(chain) if factors is None else factors
-        )
-    elif chain.transitions.storage.schedule is not None:
+        factors = dense_lu.factorised(storage.matrix(chain.weights()), chain.leaving())
+        direct = functools.partial(dense_lu.solve, factors)
+    elif storage.schedule is not None:
         direct = acyclic.substitution(chain)
 
     def attempt(

@@ -28,7 +28,6 @@ RUNNING = -1
 LOOSEST_TOLERANCE = 1e-3
 # A Newton step is solved until this much of the residual is left.
 _FORCING = 0.02
-_QUICK = 0.01
 _MOST_SINGULAR_ROUNDS = 12
 # About the cost of a sparse factorisation.
 _MOST_SWEEPS_IF_DIRECT = 200
@@ -58,6 +57,21 @@ class Lanes(NamedTuple):
         status = count + jnp.where(valid, RUNNING, jnp.int32(Status.BAD_INPUT))
         start = two_sum(zeros, jnp.where(backup.terminal, backup.terminal_value, zeros))
         return cls(*start, status, count, never, zeros, never, count, count)
+
+    @classmethod
+    def first(cls, backup: Backup, problem: Problem) -> Self:
+        """`at_zero`, but for a dense solve after the sweeps that cost about one factorisation."""
+        lanes, storage = cls.at_zero(backup, problem.arrays.valid), problem.storage
+        if problem.method.linear != "dense" or storage.layout is None:
+            return lanes
+        sweeps = min(storage.n_states // 2, problem.method.max_iterations // 4)
+        value = lax.fori_loop(
+            0, sweeps, lambda _, x: backup.sweep(x), lanes.offset + lanes.relative
+        )
+        offset, relative = two_sum(backup.zeros, value)
+        return lanes._replace(
+            offset=offset, relative=relative, iterations=lanes.iterations + sweeps
+        )
 
     def where(self, lanes: Array, other: Self) -> Self:
         """This state in the flagged lanes, and `other` in the rest."""
@@ -152,28 +166,22 @@ def solve(problem: Problem) -> Solution:
     one_lane = len(backup.temperature) == 1 and storage.by_term and storage.n_actions > 1
     greedy = backup.temperature[0] == 0 if one_lane and not dense else None
 
-    def advance(state: tuple) -> tuple:
-        lanes, pace, factors = state
+    def advance(state: tuple[Lanes, Pace]) -> tuple[Lanes, Pace]:
+        lanes, pace = state
         now = Residual.of(backup, lanes.offset, lanes.relative)
         progress = Progress.of(now, lanes, backup, method)
         lanes = concluded(lanes, now, progress, progress.settled, 1 / backup.leak, method)
         lanes = lanes.ending(progress.broken, Status.OUT_OF_PRECISION)
         running = lanes.status == RUNNING
-        if dense:
-            # Once the residual falls quickly the policy has all but stopped moving.
-            stale = running & ~(progress.excess < _QUICK * lanes.excess) | (lanes.iterations == 1)
-            factors = lax.cond(
-                anywhere(stale), lambda: linear.dense_factors(now.chain), lambda: factors
-            )
-        attempt = linear.inverse(now.chain, method.linear, factors, greedy)
-        step = newton_step(
-            attempt, jnp.where(running, progress.source, 0), progress.goal, True, pace
-        )
-        return *improved(lanes, now, progress, step, running, pace, method), factors
 
-    lanes, size = Lanes.at_zero(backup, problem.arrays.valid), storage.n_states
-    factors = jnp.zeros((len(lanes.status), size, size), lanes.offset.dtype) if dense else None
-    start = lanes, Pace.first(), factors
+        def improve() -> tuple[Lanes, Pace]:
+            attempt = linear.inverse(now.chain, method.linear, greedy)
+            step = newton_step(attempt, running * progress.source, progress.goal, True, pace)
+            return improved(lanes, now, progress, step, running, pace, method)
+
+        return lax.cond(anywhere(running), improve, lambda: (lanes, pace))
+
+    start = Lanes.first(backup, problem), Pace.first()
     return lax.while_loop(lambda s: anywhere(s[0].status == RUNNING), advance, start)[0].solution()
 
 

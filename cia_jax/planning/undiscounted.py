@@ -55,7 +55,7 @@ class _State(NamedTuple):
 def solve(problem: Problem) -> Solution:
     """Iterates until every lane has converged or failed."""
     backup, method = Backup.of(problem), problem.method
-    lanes, none = Lanes.at_zero(backup, problem.arrays.valid), backup.zeros != 0
+    lanes, none = Lanes.first(backup, problem), backup.zeros != 0
     hopeful = method.linear == "dense" or problem.storage.layout is None
     phase = lanes.stalls + jnp.where(hopeful | (backup.leak > 0), _BLIND, _ASKING)
     start = _State(
