@@ -7,7 +7,7 @@ shares them. With lanes last, a gather reads whole rows.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +47,8 @@ class Storage:
     n_actions: int = static()
     unrolled: bool = static(default=False)
     """Whether to write short axes out term by term: quicker to run, and slower to compile."""
+    large: bool = static(default=False)
+    """Whether that pays inside loops, even if not outside them."""
     schedule: Schedule | None = None
     rows: Array | None = None
     """`[R]`: the states that act, if `only` has chosen some. Next states may still be any."""
@@ -61,6 +63,20 @@ class Storage:
         pieces = jax.tree.leaves(self.next_state())
         sparse = self.layout is not None and self.layout.place is None
         return sparse and all(piece.shape[:2] == (1, 1) for piece in pieces)
+
+    def for_loops(self, tree: T) -> T:
+        """`tree`, which holds this storage, `Actions` and `Outcomes`, unrolled if it is large."""
+        if self.unrolled or not self.large:
+            return tree
+        unrolled = dataclasses.replace(self, unrolled=True)
+
+        def cut(x: Any) -> Any:
+            if not isinstance(x, list):
+                return unrolled if isinstance(x, Storage) else x
+            is_outcomes = isinstance(x[0], list)
+            return unrolled._split(self.join(x)) if is_outcomes else unrolled.split_actions(x[0])
+
+        return jax.tree.map(cut, tree, is_leaf=lambda x: isinstance(x, list | Storage))
 
     def per_action(self, x: Array) -> Actions:
         """Regroups `[L, S, A]` or `[L, S, 1]`."""

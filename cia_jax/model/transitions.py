@@ -77,6 +77,15 @@ class Transitions:
         ended = jax.tree.map(jnp.subtract, self.probability, self.onward)
         return dataclasses.replace(self, onward=ended)
 
+    def mixed(self, shares: Array) -> Self:
+        """Dense dynamics with a single action, which takes the others in these shares `[A, S, L]`."""
+        if self.dense is None:
+            mix = (self.storage.join(self.onward)[0] * shares).sum(1)
+        else:
+            mix = jnp.einsum("ast,asl->tsl", self.dense, shares, precision=lax.Precision.HIGHEST)
+        storage, none = dataclasses.replace(self.storage, n_actions=1), [jnp.zeros_like(shares[:1])]
+        return self._with(storage, [[mix[:, None]]], None, none)
+
     def mean(self, x: Outcomes) -> Actions:
         """`E x` for one number an outcome, which may be −inf."""
         return self.storage.add_up(jax.tree.map(weigh, self.probability, x))

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .primitives import anywhere
+from .reductions import maxima, sums
 
 # Products between two looks at the residual. A look costs about three.
-_BLOCK = 12
+_BLOCK = 16
 
 
 class _State(NamedTuple):
@@ -50,8 +51,7 @@ def iterate(
     stretches. So it cannot break down, and it removes slow modes in a few blocks.
     """
 
-    def norm(x: Array) -> Array:
-        return jnp.abs(x).sum(0) if transposed else jnp.abs(x).max(0)
+    norms = sums if transposed else maxima
 
     def excess(residual: Array) -> Array:
         return jnp.maximum(jnp.abs(residual) - goal, 0).sum(0)
@@ -60,7 +60,7 @@ def iterate(
         swept, effect = sweep(s.residual)
         plain = s.residual - effect
         more, again = _least_squares(effect, s.effect, plain)
-        better = norm(plain - more * effect - again * s.effect) < norm(plain)
+        better = jnp.less(*norms(abs(plain - more * effect - again * s.effect), abs(plain)))
         more, again = jnp.where(better, more, 0), jnp.where(better, again, 0)
         step, effect = (1 + more) * swept + again * s.step, (1 + more) * effect + again * s.effect
         residual = s.residual - effect
@@ -79,8 +79,7 @@ def iterate(
 
 def _least_squares(u: Array, v: Array, target: Array) -> tuple[Array, Array]:
     """The multiples of `u` and `v` whose sum is nearest the target. `v` may be 0."""
-    uu, uv, vv = (u * u).sum(0), (u * v).sum(0), (v * v).sum(0)
-    ut, vt = (u * target).sum(0), (v * target).sum(0)
+    uu, uv, vv, ut, vt = sums(u * u, u * v, v * v, u * target, v * target)
     along = uv / uu
     across = vv - along * uv
     second = jnp.where(across > 1e-5 * vv, (vt - along * ut) / across, 0)

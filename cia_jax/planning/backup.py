@@ -191,6 +191,10 @@ class Backup:
             return None
         return jax.tree.map(self.discounted, self.transitions.storage.differences(offset))
 
+    def for_loops(self) -> Self:
+        """In the form that runs quickest, for a loop."""
+        return self.transitions.storage.for_loops(self)
+
     def holding(self, states: Array, value: Array | float) -> Self:
         """With episodes also stopping in these states, for this value."""
         last = jnp.where(states & ~self.terminal, value, self.terminal_value)
@@ -311,6 +315,10 @@ class Backup:
             terms = each(jnp.add, earned, self._ahead(value)[0])
         acting = quick_soft_maximum(terms, self.temperature, self.count, precise)
         return jnp.where(self.terminal, self.terminal_value, acting)
+
+    def hard_sweep(self, value: Array) -> Array:
+        """`sweep` at temperature 0, without its exponentials."""
+        return jnp.where(self.terminal, self.terminal_value, largest(self.action_values(value)))
 
     def choose(self, q: Actions, tie: Callable[[], Array] | None = None) -> Choice:
         """The policy `w exp((Q − V)/β)`. Actions within a tie of the best share it.

@@ -41,6 +41,14 @@ class Chain:
         flow = [f * (1 - chance) for f in self.flow]
         return dataclasses.replace(self, flow=flow, leak=self.leak + chance * (1 - self.leak))
 
+    def merged(self) -> Self:
+        """The same chain. A dense one is summed over its actions, for work on each of its entries."""
+        dynamics = self.transitions
+        if dynamics.storage.layout is not None:
+            return self
+        flow, one = jnp.concatenate(self.flow), [jnp.ones_like(self.leak)[None]]
+        return dataclasses.replace(self, transitions=dynamics.mixed(flow), flow=one)
+
     def weights(self) -> Outcomes:
         """Each outcome's part of P."""
         groups = self.transitions.onward, self.transitions.storage.at_action(self.flow)

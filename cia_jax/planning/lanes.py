@@ -15,8 +15,8 @@ from .problem import Problem
 
 # With fewer outcomes than this in a step, over all members, compilation is the larger cost.
 UNROLLED_WORK = 2**16
-# Unless a plan with no horizon has so few outcomes a state that they compile quickly anyway.
-_FEW_TERMS = 8
+# With no horizon only the few kernels of the inner loops are unrolled, which pays sooner.
+_LARGE_WORK = 2**13
 # A group of lanes has at least this many outcomes, or starting its kernels would be the larger cost.
 _GROUP_WORK = 2**18
 
@@ -59,7 +59,7 @@ def in_groups(kernel: Callable, problem: Problem, *tables: Any) -> Any:
     if problem.method.linear == "dense":
         n_groups = -(-n_lanes * storage.n_states**2 // (2**22 if on_cpu else 2**28))
         width = -(-n_lanes // n_groups)
-    elif on_cpu and storage.unrolled and storage.layout:
+    elif on_cpu and storage.large and storage.layout:
         widest = 16 * max(1, _GROUP_WORK // (16 * problem.arrays.probability[0].size))
         widths = [1, 2, 4, 8, *range(16, widest + 1, 16)]
         width = min(widths, key=lambda w: -(-n_lanes // w) * (w + 3))
@@ -103,9 +103,10 @@ def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:
         return jnp.moveaxis(x, range(rank), models + lanes)
 
     work = math.prod(shape) * math.prod(problem.arrays.probability.shape[rank:])
-    terms = work // (math.prod(shape) * problem.storage.n_states)
-    few = problem.method.horizon is None and terms <= _FEW_TERMS and 16 * work >= UNROLLED_WORK
-    storage = dataclasses.replace(problem.storage, unrolled=few or work >= UNROLLED_WORK)
+    if problem.method.horizon is None:
+        storage = dataclasses.replace(problem.storage, large=work >= _LARGE_WORK)
+    else:
+        storage = dataclasses.replace(problem.storage, unrolled=work >= UNROLLED_WORK)
 
     def run(arrays: Any, tables: tuple) -> Any:
         return kernel(dataclasses.replace(problem, storage=storage, arrays=arrays), *tables)

@@ -75,7 +75,10 @@ def inverse(chain: Chain, method: str, greedy: Array | None = None) -> Callable:
     """
     storage, direct = chain.transitions.storage, None
     if method == "dense":
-        factors = dense_lu.factorised(storage.matrix(chain.weights()), chain.leaving())
+        whole = chain.merged()
+        factors = dense_lu.factorised(
+            whole.transitions.storage.matrix(whole.weights()), whole.leaving()
+        )
         direct = functools.partial(dense_lu.solve, factors)
     elif storage.schedule is not None:
         direct = acyclic.substitution(chain)
@@ -91,10 +94,11 @@ def inverse(chain: Chain, method: str, greedy: Array | None = None) -> Callable:
         patience = jnp.where(jnp.isnan(effort.patience), _FIRST_LOOK, effort.patience)
         if method == "sparse":
             budget = jnp.minimum(budget, patience - effort.spent)
-        sweep = block_of(chain.push if transposed else chain.pull)
+        quick = storage.for_loops(chain)
+        sweep = block_of(quick.push if transposed else quick.pull)
         if greedy is not None:
             sweep = functools.partial(
-                lax.cond, greedy, block_of(chain.following_likeliest()), sweep
+                lax.cond, greedy, block_of(quick.following_likeliest()), sweep
             )
         x, solved, spent = iterate(sweep, b, goal, reduction, budget, transposed)
         swept = Attempt(rounded(x), zero, solved, unknown, effort.plus(spent))
@@ -111,6 +115,8 @@ def inverse(chain: Chain, method: str, greedy: Array | None = None) -> Callable:
 
 
 def _factorised(chain: Chain, b: Array, wanted: Array, swept: Attempt, transposed: bool) -> Attempt:
-    x, low, error, patience = factorisation.solve(chain, b, wanted, *swept.effort, transposed)
+    x, low, error, patience = factorisation.solve(
+        chain.merged(), b, wanted, *swept.effort, transposed
+    )
     done, effort = ~jnp.isnan(error), swept.effort._replace(patience=patience)
     return Attempt(jnp.where(done, x, swept.x), low, done | swept.finished, error, effort)

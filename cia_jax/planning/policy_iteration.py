@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from ..numerics.compensated import two_sum
 from ..numerics.primitives import anywhere
+from ..numerics.reductions import maxima, sums
 from ..numerics.softmax import finite_part
 from . import linear
 from .backup import Backup
@@ -26,8 +27,7 @@ from .solution import Solution, Status
 RUNNING = -1
 # Where rounding allows no better, this share of a state's scale passes as its error.
 LOOSEST_TOLERANCE = 1e-3
-# A Newton step is solved until this much of the residual is left.
-_FORCING = 0.02
+_FEWEST_SWEEPS = 4
 _MOST_SINGULAR_ROUNDS = 12
 # About the cost of a sparse factorisation.
 _MOST_SWEEPS_IF_DIRECT = 200
@@ -44,6 +44,8 @@ class Lanes(NamedTuple):
     tie: Array
     excess: Array
     """The sum of what the residuals had beyond their goals, in the last round."""
+    finished: Array
+    """Whether that round's linear solve went as far as it was asked to."""
     stalls: Array
     """The rounds in a row in which a whole Newton step left a residual that is nearly rounding."""
     singular: Array
@@ -56,7 +58,7 @@ class Lanes(NamedTuple):
         count, never = zeros[0].astype(jnp.int32), zeros[0] + jnp.inf
         status = count + jnp.where(valid, RUNNING, jnp.int32(Status.BAD_INPUT))
         start = two_sum(zeros, jnp.where(backup.terminal, backup.terminal_value, zeros))
-        return cls(*start, status, count, never, zeros, never, count, count)
+        return cls(*start, status, count, never, zeros, never, count != 0, count, count)
 
     @classmethod
     def first(cls, backup: Backup, problem: Problem) -> Self:
@@ -64,9 +66,9 @@ class Lanes(NamedTuple):
         lanes, storage = cls.at_zero(backup, problem.arrays.valid), problem.storage
         if problem.method.linear != "dense" or storage.layout is None:
             return lanes
-        sweeps = min(storage.n_states // 2, problem.method.max_iterations // 4)
+        sweeps = min(storage.n_states, problem.method.max_iterations // 4)
         value = lax.fori_loop(
-            0, sweeps, lambda _, x: backup.sweep(x), lanes.offset + lanes.relative
+            0, sweeps, lambda _, x: backup.for_loops().sweep(x), lanes.offset + lanes.relative
         )
         offset, relative = two_sum(backup.zeros, value)
         return lanes._replace(
@@ -96,13 +98,21 @@ class Pace(NamedTuple):
     """What all lanes share."""
 
     sweeps: Array
-    """The number of plain sweeps after a Newton step."""
+    """The number of plain sweeps after a Newton step. It grows while a policy is slow to settle."""
+    budget: Array
+    """The most sweeps for a step's linear solve. It grows while that is what holds a lane back."""
     effort: linear.Effort
+
+    def allowance(self, slow: Array) -> Array:
+        """The sweeps for this round's linear solve. A policy that is still moving gets few."""
+        return jnp.where(
+            anywhere(slow), jnp.minimum(self.budget, 16 + self.sweeps // 2), self.budget
+        )
 
     @classmethod
     def first(cls) -> Self:
         """Before the first round."""
-        return cls(jnp.int32(4), linear.Effort.none())
+        return cls(jnp.int32(2 * _FEWEST_SWEEPS), jnp.int32(24), linear.Effort.none())
 
 
 class Progress(NamedTuple):
@@ -117,8 +127,9 @@ class Progress(NamedTuple):
     values would keep moving them, and drown the next largest scale."""
     excess: Array
     settled: Array
-    slow: Array
-    """Whether the last round gained little."""
+    near: Array
+    ratio: Array
+    """The share of the excess that the last round left."""
     broken: Array
     """Whether some value has left the range of its float type."""
 
@@ -144,18 +155,25 @@ class Progress(NamedTuple):
         goal = jnp.maximum(goal, tolerated)
         # A value that has just fallen to −inf counts as a large residual.
         size = jnp.where(now.change == -jnp.inf, 2**20 * goal, jnp.abs(now.change))
-        excess = jnp.maximum(size - goal, 0).sum(0)
-        settled = jnp.maximum(size - goal * 4.0**lanes.stalls, 0).sum(0) == 0
+        # Each stall widens the goal, and 256 times it is still nearly rounding.
+        goals = goal, goal * (1 << 2 * lanes.stalls).astype(goal.dtype), 256 * goal
+        excess, unsettled, far = sums(*(jnp.maximum(size - x, 0) for x in goals))
         source = jnp.where(strict | (size > goal / 2), finite_part(now.change), 0)
-        return cls(
-            goal,
-            tolerated,
-            source,
-            excess,
-            settled,
-            excess > lanes.excess / 4,
-            ~jnp.isfinite(excess),
-        )
+        ratio, broken = excess / lanes.excess, ~jnp.isfinite(excess)
+        return cls(goal, tolerated, source, excess, unsettled == 0, far == 0, ratio, broken)
+
+    @property
+    def slow(self) -> Array:
+        """Whether the last round gained little."""
+        return self.ratio > 0.25
+
+    @property
+    def forcing(self) -> Array:
+        """The share of the residual that a step may leave (after Eisenstat and Walker).
+
+        While the policy is still moving, a close solve for the present one would be wasted.
+        """
+        return jnp.fmin(jnp.maximum(self.ratio**2, 0.01), 0.4)
 
 
 def solve(problem: Problem) -> Solution:
@@ -163,7 +181,11 @@ def solve(problem: Problem) -> Solution:
     backup, method = Backup.of(problem), problem.method
 
     dense, storage = method.linear == "dense", problem.storage
-    one_lane = len(backup.temperature) == 1 and storage.by_term and storage.n_actions > 1
+    one_lane = (
+        len(backup.temperature) == 1
+        and storage.for_loops(storage).by_term
+        and storage.n_actions > 1
+    )
     greedy = backup.temperature[0] == 0 if one_lane and not dense else None
 
     def advance(state: tuple[Lanes, Pace]) -> tuple[Lanes, Pace]:
@@ -176,8 +198,26 @@ def solve(problem: Problem) -> Solution:
 
         def improve() -> tuple[Lanes, Pace]:
             attempt = linear.inverse(now.chain, method.linear, greedy)
-            step = newton_step(attempt, running * progress.source, progress.goal, True, pace)
-            return improved(lanes, now, progress, step, running, pace, method)
+            source, goal = running * progress.source, progress.goal / 4
+            step = attempt(
+                source,
+                goal,
+                progress.forcing,
+                pace.allowance(running & progress.slow & lanes.finished),
+                pace.effort,
+                False,
+            )
+            sweeps = functools.partial(
+                swept, functools.partial(now.centred.for_loops().sweep, precise=True)
+            )
+            if greedy is not None:
+                sweeps = functools.partial(
+                    lax.cond,
+                    greedy,
+                    functools.partial(swept, now.centred.for_loops().hard_sweep),
+                    sweeps,
+                )
+            return improved(lanes, now, progress, step, running, pace, method, sweeps)
 
         return lax.cond(anywhere(running), improve, lambda: (lanes, pace))
 
@@ -197,9 +237,9 @@ def concluded(
     doubt = jnp.maximum(now.doubt - progress.tolerated, 0)
     rounding = jnp.minimum(doubt, 4 * precision(doubt.dtype) * now.terms)
     beyond = jnp.where(doubt > rounding, doubt / jnp.maximum(jnp.abs(lanes.offset), now.earned), 0)
-    by_step, by_terms, by_value, worst = jnp.stack(
-        [doubt / now.earned, rounding / now.terms, beyond, now.doubt]
-    ).max(1)
+    by_step, by_terms, by_value, worst = maxima(
+        doubt / now.earned, rounding / now.terms, beyond, now.doubt
+    )
     share = by_terms * (1 + jnp.sqrt(steps) + MOST_COPIED * steps) + by_value * steps
     share = jnp.fmin(by_step, share)
     resolved = share <= max(LOOSEST_TOLERANCE, method.tolerance or 0)
@@ -215,11 +255,9 @@ def concluded(
     return lanes.ending(lanes.iterations >= method.max_iterations, Status.OUT_OF_ITERATIONS)
 
 
-def newton_step(
-    attempt: Callable, source: Array, goal: Array, roughly: Array | bool, pace: Pace
-) -> linear.Attempt:
-    """`Σ Pᵗ source`, as far as this round's share of the work goes."""
-    return attempt(source, goal / 4, _FORCING * roughly, 16 + 2 * pace.sweeps, pace.effort, False)
+def swept(back_up: Callable, relative: Array, ignored: Array, count: Array) -> Array:
+    """The values after some plain sweeps, which leave the `ignored` part of the residual alone."""
+    return lax.fori_loop(0, count, lambda _, x: back_up(x) - ignored, relative)
 
 
 def improved(
@@ -230,45 +268,56 @@ def improved(
     stepping: Array,
     pace: Pace,
     method: Method,
-    sweep: Callable[[Array], Array] | None = None,
+    sweep: Callable[[Array, Array, Array], Array],
     strict: Array | bool = False,
 ) -> tuple[Lanes, Pace]:
     """The state after a Newton step and its sweeps, in the lanes that are `stepping`."""
     eps = jnp.finfo(step.x.dtype).eps
-    length = jnp.abs(step.x).sum(0)
+    length, residual = sums(jnp.abs(step.x), jnp.abs(progress.source))
     usable, dying = jnp.isfinite(length), now.change == -jnp.inf
     moved = jnp.where(dying, -jnp.inf, lanes.relative + jnp.where(usable, step.x, 0))
     slight = 64 * precision(eps.dtype) * strict * (jnp.abs(lanes.offset) + now.terms)
-    needed = stepping & (progress.slow | jnp.isnan(step.host_error))
-    sweeps = jnp.where(anywhere(needed) & (method.linear != "dense"), pace.sweeps, 0)
+    count = jnp.where(anywhere(stepping & jnp.isnan(step.host_error)), _FEWEST_SWEEPS, 0)
+    slow = anywhere(stepping & progress.slow)
+    sweeps = jnp.where(slow, pace.sweeps, count) * (method.linear != "dense")
     if method.linear != "dense":
         ignored = finite_part(now.change) - progress.source
-        back_up = sweep or functools.partial(now.centred.sweep, precise=True)
-        swept = lax.fori_loop(0, sweeps, lambda _, x: back_up(x) - ignored, moved)
-        moved = jnp.where(jnp.abs(swept - moved) < slight, moved, swept)
+        further = sweep(moved, ignored, sweeps)
+        moved = jnp.where(jnp.abs(further - moved) < slight, moved, further)
     kept = jnp.abs(moved) < slight
     offset, relative = two_sum(lanes.offset, moved)
     offset, relative = jnp.where(kept, lanes.offset, offset), jnp.where(kept, moved, relative)
 
-    residual = jnp.abs(jnp.where(dying, 0, now.change))
-    near = jnp.maximum(residual - 256 * progress.goal, 0).sum(0) == 0
+    near = progress.near
     stalled = near & progress.slow & step.finished
-    error = jnp.where(jnp.isnan(step.host_error), eps * length / residual.sum(0), step.host_error)
+    error = jnp.where(jnp.isnan(step.host_error), eps * length / residual, step.host_error)
     singular = progress.slow & step.finished & ~near & (~usable | (error > 1 / 64))
     new = lanes._replace(
         offset=offset,
         relative=relative,
-        iterations=lanes.iterations + sweeps,
+        iterations=lanes.iterations
+        + sweeps
+        + (step.effort.spent - pace.effort.spent).astype(jnp.int32) // 4,
         tie=jnp.zeros_like(offset),
         excess=progress.excess,
+        finished=step.finished,
         stalls=jnp.where(stalled, lanes.stalls + 1, lanes.stalls * near),
         singular=lanes.singular + singular,
     )
     new = new.ending(new.singular > _MOST_SINGULAR_ROUNDS, Status.OUT_OF_PRECISION)
-    slow = anywhere((stepping & progress.slow) | ~step.finished)
-    most = jnp.where(
-        anywhere(step.host_error >= 0), _MOST_SWEEPS_IF_DIRECT, method.max_iterations // 4
+    most = method.max_iterations // 4 + 1
+    longer = jnp.minimum(
+        pace.sweeps * 7 // 4,
+        jnp.where(anywhere(step.host_error >= 0), _MOST_SWEEPS_IF_DIRECT, most),
     )
-    more = jnp.minimum(pace.sweeps + pace.sweeps // 3, most) + 1
-    pace = Pace(jnp.where(slow, more, pace.sweeps), step.effort.plus(sweeps))
+    larger = jnp.minimum(pace.budget * 3 // 2, most + 24)
+    pace = Pace(
+        jnp.where(slow, longer, pace.sweeps),
+        jnp.where(
+            anywhere(~step.finished & (step.effort.spent >= pace.effort.spent + pace.budget)),
+            larger,
+            pace.budget,
+        ),
+        step.effort.plus(sweeps),
+    )
     return new.where(stepping, lanes), pace

@@ -12,6 +12,7 @@ from ..model.mdp import MDP
 from ..model.storage import Storage
 from ..numerics.failure import nan_unless_zero, repair
 from ..numerics.records import record, static
+from ..numerics.reductions import extremes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,8 +120,8 @@ class Problem:
                 x = jnp.expand_dims(x, range(rank + own - x.ndim))
             if x is not None and rule is not checks.FLAG:
                 # Every rule is an interval, and a NaN spoils both ends.
-                entries = jax.lax.stop_gradient(x).reshape(*x.shape[:rank], -1)
-                valid &= rule.accepts(entries.min(-1)) & rule.accepts(entries.max(-1))
+                entries = jnp.moveaxis(jax.lax.stop_gradient(x).reshape(*x.shape[:rank], -1), -1, 0)
+                valid &= jnp.logical_and(*map(rule.accepts, extremes(entries)))
                 x = repair(rule.accepts(x), x.astype(dtype), jnp.asarray(rule.stand_in, dtype))
             arrays[name] = x
         if method.backup == "exact" and method.horizon is None:

@@ -67,8 +67,12 @@ def refined(chain: Chain, method: Method, patience: Array, given: Sum, transpose
     zero, effort, tolerance = jnp.zeros_like(b), linear.Effort.none(patience), precision(b.dtype)
     if schedule is not None and schedule.shallow:
         return Sum(attempt(b, zero, 0, 0, effort, transposed).x, zero[0])
+    if method.linear != "dense":
+        tolerance *= 4
     if transposed:
         tolerance *= jnp.maximum(chain.leak.min(0), 1 / _LONGEST)
+
+    merged = chain.merged()
 
     def goal(s: _Refinement) -> Array:
         return tolerance * s.size + 4 * limits.tiny
@@ -77,13 +81,13 @@ def refined(chain: Chain, method: Method, patience: Array, given: Sum, transpose
         return jnp.maximum(jnp.abs(s.residual) - goal(s), 0).sum(0) > 0
 
     def refine(s: _Refinement) -> _Refinement:
-        source = jnp.where(unfinished(s) & (jnp.abs(s.residual) > goal(s) / 4), s.residual, 0)
+        source = jnp.where(unfinished(s) & (jnp.abs(s.residual) > goal(s) / 2), s.residual, 0)
         budget = method.max_iterations - s.effort.spent
         step = attempt(source, goal(s) / 2, _REDUCTION, budget, s.effort, transposed)
         exact = step.host_error <= max(limits.eps, 1e-10)
         high, low = two_sum(s.high, step.x)
         high, low = two_sum(high, low + s.low + jnp.where(exact, step.low, 0))
-        taken, size = chain.net_outflow(step.x) if transposed else chain.drop(step.x)
+        taken, size = merged.net_outflow(step.x) if transposed else merged.drop(step.x)
         residual = jnp.where(exact, s.residual - source, s.residual - taken)
         residual = jnp.where(step.host_error > 0.1, jnp.nan, residual)
         if transposed:

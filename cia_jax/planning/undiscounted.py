@@ -125,12 +125,13 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
 
     change, size = progress.source, jnp.maximum(jnp.abs(lanes.offset), now.terms).max(0)
     damping = jnp.where(stepping & ~discounted, jnp.abs(change) / (_LONGEST_STEP * size), 0)
-    step = newton.newton_step(
-        linear.inverse(now.chain.stopped(damping), method.linear),
+    step = linear.inverse(now.chain.stopped(damping), method.linear)(
         jnp.where(measuring, 1, jnp.where(stepping, change, 0)),
-        jnp.where(measuring, 1, progress.goal),
-        ~measuring,
-        pace,
+        jnp.where(measuring, 1, progress.goal) / 4,
+        jnp.where(measuring, 0, progress.forcing),
+        pace.allowance(stepping & progress.slow & lanes.finished),
+        pace.effort,
+        False,
     )
     longest = jnp.abs(step.x).max(0)
     measured = measuring & _bounds_steps(now, step)
@@ -159,7 +160,7 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
         progress.broken | unbounded | (repairs > _MOST_REPAIRS), Status.OUT_OF_PRECISION
     )
     stepping &= ~retry & (lanes.status == RUNNING)
-    sweep = functools.partial(_sweep, now, lanes, state.may_rest)
+    sweep = functools.partial(newton.swept, functools.partial(_sweep, now, lanes, state.may_rest))
     step = step._replace(effort=step.effort.plus(_INSPECTION * anywhere(suspect)))
     lanes, pace = newton.improved(
         lanes, now, progress, step, stepping, pace, method, sweep, state.free_loops
@@ -205,7 +206,7 @@ def _residual(backup: Backup, lanes: Lanes, may_rest: Array) -> tuple[Residual, 
 
 def _sweep(now: Residual, lanes: Lanes, may_rest: Array, relative: Array) -> Array:
     """`max(0, backup)` where resting is allowed. A state that cannot end stays at −inf."""
-    ahead = now.centred.sweep(relative, precise=True)
+    ahead = now.centred.for_loops().sweep(relative, precise=True)
     rests = may_rest & (lanes.offset + ahead <= _indifference(now, lanes))
     return jnp.where(lanes.relative == -jnp.inf, -jnp.inf, jnp.where(rests, -lanes.offset, ahead))
 
