@@ -90,13 +90,17 @@ def _stationary(problem: Problem, solution: Solution, beliefs: list[bool]) -> li
 
     def summed(sources: list[Array], believed: bool) -> list[Array]:
         source = jnp.where(plan.resting, 0, jnp.stack(sources))
-        # Side by side, the sums share each factorisation and each pass over the policy.
-        rest, level = jax.vmap(lambda b: plan.expected_sum(b, believed))(finite_part(source))
+        if problem.method.linear == "iterative" and len(sources) == 2:
+            sums = _entropy_then_return(plan, finite_part(source))
+        else:
+            # Side by side, the sums share each factorisation.
+            rest, level, _ = jax.vmap(lambda b: plan.expected_sum(b, believed))(finite_part(source))
+            sums = rest + level[:, None]
         # Only an optimist or a gambler walks into a dead end from a state of finite value.
         ruined = source[-1] == -jnp.inf
         if not plan.plain.averages:
             ruined = lax.stop_gradient(plan.chain(believed)).leading_to(ruined)
-        *others, returns = rest + level[:, None]
+        *others, returns = sums
         return [*others, jnp.where(ruined, -jnp.inf, returns)]
 
     def earned(believed: bool) -> Array:
@@ -104,3 +108,22 @@ def _stationary(problem: Problem, solution: Solution, beliefs: list[bool]) -> li
 
     real = summed([plan.choice.entropy, earned(False)], False)
     return real + (summed([earned(True)], True) if any(beliefs) else [])
+
+
+def _entropy_then_return(plan: Policy, sources: Array) -> Array:
+    """Both sums, by iteration. A value is the return plus β times the entropy, up to the prior and
+    the risk, so the second has only to correct that guess."""
+    chain, temperature = plan.chain(False).merged(), plan.plain.temperature
+    # Where entropy outweighs the rewards, the subtraction would lose their digits.
+    helps = (temperature * sources[0] <= 8 * jnp.abs(sources[1])).all(0)
+    helps &= plan.plain.averages and plan.problem.method.prior == "counting"
+    value = plan.solution.base.T, finite_part(plan.relative)
+
+    def advance(guess: Array, source: Array) -> tuple[Array, Array]:
+        left = source - jax.vmap(chain.drop)(guess)[0].sum(0)
+        rest, level, _ = plan.expected_sum(left, False, jnp.abs(source))
+        total = guess[0] + (guess[1] + (rest + level))
+        parts = jnp.stack([value[0], value[1] - temperature * total])
+        return lax.stop_gradient(jnp.where(helps, parts, 0)), total
+
+    return lax.scan(advance, jnp.zeros_like(sources), sources)[1]

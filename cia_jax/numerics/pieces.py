@@ -26,7 +26,7 @@ def split(x: Array, unroll: bool) -> Pieces:
 
 def _terms(pieces: Pieces, reduce: Callable) -> list[Array]:
     # The library that would reduce a large piece is slow along a short axis.
-    short = len(pieces[0]) <= _SHORT and pieces[0].size >= LIBRARY_SIZE
+    short = len(pieces[0]) <= _SHORT and LIBRARY_SIZE <= pieces[0].size < 2**20
     pieces = [y for x in pieces for y in split(x, short)]
     return [x[0] if len(x) == 1 else reduce(x, 0) for x in pieces]
 

@@ -57,14 +57,14 @@ class Policy(NamedTuple):
         chain = Chain.of(self.plain, self.dynamics(believed), self.choice.policy)
         return chain.stopped(self.resting | (self.solution.status != Status.CONVERGED))
 
-    def expected_sum(self, b: Array, believed: bool) -> Sum:
+    def expected_sum(self, b: Array, believed: bool, scale: Array | None = None) -> Sum:
         """From each state, the expected discounted sum of `b`."""
         frozen = lax.stop_gradient((self.problem, self.solution))
 
         def solve(b: Sum, transposed: bool) -> Sum:
             return deferred(functools.partial(_solve, believed, transposed), frozen, b)
 
-        return sums.expected_sum(self.chain(believed), b, solve)
+        return sums.expected_sum(self.chain(believed), b, solve, scale)
 
     def expected_visits(self, start: Array, believed: bool) -> Array:
         """The expected discounted visits to each state: the transpose of `expected_sum`."""
@@ -77,21 +77,25 @@ def _solve(believed: bool, transposed: bool, plan: tuple[Problem, Solution], b: 
 
     def refined(problem: Problem, solution: Solution, b: Sum) -> Sum:
         patience = jnp.nan if solution.patience is None else solution.patience[0]
-        chain, b = Policy.of(problem, solution).chain(believed), Sum(b.rest.T, b.level)
-        rest, level = sums.refined(chain, problem.method, patience, b, transposed)
-        return Sum(rest.T, level)
+        chain = Policy.of(problem, solution).chain(believed)
+        return _turned(sums.refined(chain, problem.method, patience, _turned(b), transposed))
 
     def general() -> Sum:
-        rest, level = in_groups(refined, problem, solution, Sum(b.rest.T, b.level))
-        return Sum(rest.T, level)
+        x = _turned(in_groups(refined, problem, solution, _turned(b)))
+        return x._replace(scale=jax.tree.map(jnp.zeros_like, b.scale))
 
     def shared() -> Sum:
-        return Sum(many_goals.sum_along_chains(problem, solution, b.rest, transposed), 0 * b.level)
+        x = many_goals.sum_along_chains(problem, solution, b.rest, transposed)
+        return jax.tree.map(jnp.zeros_like, b)._replace(rest=x)
 
     # The real dynamics of the exact backup are not the ones that its goals share.
     if solution.shared is None or not (believed or problem.method.backup == "soft"):
         return general()
     return lax.cond(anywhere(~solution.shared), general, shared)
+
+
+def _turned(x: Sum) -> Sum:
+    return jax.tree.map(jnp.transpose, x)
 
 
 def tangent(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -32,15 +33,27 @@ class Sum(NamedTuple):
     rest: Array
     level: Array
     """`[L]`."""
+    scale: Array | None = None
+    """On a right-hand side that is only a correction, the size of the one that it corrects."""
 
 
-def expected_sum(chain: Chain, b: Array, solve: Callable[[Sum, bool], Sum]) -> Sum:
+def expected_sum(
+    chain: Chain, b: Array, solve: Callable[[Sum, bool], Sum], scale: Array | None = None
+) -> Sum:
     """`Σ Pᵗ b`, differentiable to any order. `solve` is `refined` or stands for it."""
+
+    def product(x: Sum) -> Sum:
+        nothing = jax.tree.map(jnp.zeros_like, x)
+        return nothing._replace(rest=chain.drop(x.rest)[0] + chain.leak * x.level)
+
+    # The scale travels with b, so that a derivative's own solve gets none.
     return lax.custom_linear_solve(
-        lambda x: Sum(chain.drop(x.rest)[0] + chain.leak * x.level, jnp.zeros_like(x.level)),
-        Sum(b, jnp.zeros_like(b[0])),
+        product,
+        Sum(b, jnp.zeros_like(b[0]), lax.stop_gradient(scale)),
         solve=lambda _, b: solve(b, False),
-        transpose_solve=lambda _, b: solve(b, True),
+        transpose_solve=lambda _, b: solve(
+            b._replace(scale=jax.tree.map(jnp.zeros_like, b.scale)), True
+        ),
     )
 
 
@@ -105,13 +118,14 @@ def refined(chain: Chain, method: Method, patience: Array, given: Sum, transpose
         return anywhere(unfinished(s) & affordable)
 
     count = jnp.int32(0)
-    start = _Refinement(zero, zero, b, jnp.abs(b), zero[0] != 0, count, count, effort)
+    size = jnp.abs(b) + (0 if given.scale is None else given.scale)
+    start = _Refinement(zero, zero, b, size, zero[0] != 0, count, count, effort)
     end = lax.while_loop(going, refine, start)
     ok = ~unfinished(end) & jnp.isfinite(end.residual.sum(0))
     if transposed:
         return Sum(jnp.where(ok, end.high, jnp.nan), zero[0])
     # Terms that dwarf b would hide any residual in their rounding.
-    ok &= end.exact | (_MARGIN * limits.eps * end.size.max(0) <= 4e-3 * jnp.abs(b).max(0))
+    ok &= end.exact | (_MARGIN * limits.eps * end.size.max(0) <= 4e-3 * size.max(0))
     level = common_part(end.high)
     return Sum(jnp.where(ok, (end.high - level) + end.low, jnp.nan), level)
 
