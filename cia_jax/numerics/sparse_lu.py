@@ -1,7 +1,8 @@
 """Factorising `I − P` on the host, in float64, for a sparse P with no negative entry."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,33 +70,100 @@ class Matrix(NamedTuple):
     def factorised(self, rank: np.ndarray | None = None) -> Callable:
         """A function `(b, transposed) -> x`, for `b` of shape `[S]` or `[S, columns]`."""
         from scipy.sparse import csc_array
-        from scipy.sparse.linalg import splu
 
-        tail, head, size = self.tail, self.head, len(self.diagonal)
-        ordering = "NATURAL"
-        if rank is None:
-            # Minimum degree fills in least, but takes quadratic time on a hub.
-            has_hub = max(np.bincount(x).max(initial=0) for x in (tail, head)) > 10 * size**0.5
-            rank, ordering = (
-                np.arange(size, dtype=np.int32),
-                "COLAMD" if has_hub else "MMD_AT_PLUS_A",
-            )
-        ends = np.r_[rank[tail], rank], np.r_[rank[head], rank]
+        size = len(self.diagonal)
+        place = np.arange(size, dtype=np.int32) if rank is None else rank
+        ends = np.r_[place[self.tail], place], np.r_[place[self.head], place]
         matrix = csc_array((np.r_[-self.weight, self.diagonal], ends), (size, size))
-        # With pivots on the diagonal, only they involve a subtraction. Each entry of a solution is
-        # then accurate on its own scale.
-        options = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True, "Equil": False}}
-        try:
-            factors = splu(matrix, ordering, panel_size=4, relax=1, **options)
-        except RuntimeError:
-            return lambda b, transposed=False: np.full(b.shape, np.nan)
+        factors = _factors(matrix, ordered=rank is not None)
 
         def solve(b: np.ndarray, transposed: bool = False) -> np.ndarray:
-            ranked = np.empty(b.shape, order="F")
-            ranked[rank] = b
-            return factors.solve(ranked, "NT"[transposed])[rank]
+            if factors is None:
+                return np.full(b.shape, np.nan)
+            placed = np.empty(b.shape, order="F")
+            placed[place] = b
+            return factors.solve(placed, "NT"[transposed])[place]
 
         return solve
+
+
+def _factors(matrix: Any, ordered: bool = False) -> Any:
+    """SuperLU's factors, or None if the matrix is singular."""
+    from scipy.sparse.linalg import splu
+
+    # Minimum degree fills in least, but takes quadratic time on a hub.
+    degree = max(np.diff(matrix.indptr).max(), np.bincount(matrix.indices).max(initial=0))
+    ordering = "COLAMD" if degree > 10 * matrix.shape[0] ** 0.5 else "MMD_AT_PLUS_A"
+    # With pivots on the diagonal, only they involve a subtraction. Each entry of a solution is then
+    # accurate on its own scale.
+    options = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True, "Equil": False}}
+    try:
+        return splu(matrix, "NATURAL" if ordered else ordering, panel_size=4, relax=1, **options)
+    except RuntimeError:
+        return None
+
+
+def for_many_columns(matrix: Any) -> Callable:
+    """A function `(b, transposed) -> x` for `I − matrix`, in CSR form, and `b` `[S, columns]`.
+
+    The last one is kept, since a Hessian asks for the same a dozen times.
+    """
+    parts = matrix.data, matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)
+    return _for_many_columns(*(x.tobytes() for x in parts))
+
+
+@functools.lru_cache(maxsize=1)
+def _for_many_columns(data: bytes, indices: bytes, starts: bytes) -> Callable:
+    from scipy.sparse import csr_array, eye_array
+
+    parts = np.frombuffer(data), *(np.frombuffer(x, np.int32) for x in (indices, starts))
+    size = len(parts[2]) - 1
+    factors = _factors((eye_array(size) - csr_array(parts, (size, size))).tocsc())
+    if factors is None:
+        return lambda b, transposed=False: np.full(b.shape, np.nan)
+
+    @functools.cache
+    def stages(transposed: bool) -> list[tuple]:
+        lower, upper = (factors.U.T, factors.L.T) if transposed else (factors.L, factors.U)
+        ends = (factors.perm_c, factors.perm_r) if transposed else (factors.perm_r, factors.perm_c)
+        first, second = (
+            _levels(lower.tocsr(), np.arange(size)),
+            _levels(upper.tocsr(), np.arange(size)[::-1]),
+        )
+        gathers = np.argsort(ends[0])[first[0]], np.argsort(first[0])[second[0]]
+        return [
+            (gathers[0], *first[1:]),
+            (gathers[1], *second[1:]),
+            (np.argsort(second[0])[ends[1]], None, []),
+        ]
+
+    def solve(x: np.ndarray, transposed: bool = False) -> np.ndarray:
+        for order, diagonal, blocks in stages(transposed):
+            x = x.take(order, 0)
+            if diagonal is not None:
+                x /= diagonal
+            for rows, block in blocks:
+                x[rows] -= block @ x
+        return x
+
+    return solve
+
+
+def _levels(triangle: Any, rank: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, list]:
+    """An order of the rows, the diagonal unless it is 1, and blocks that need only earlier ones.
+
+    Substitution is then one sparse product a level, several times quicker than SuperLU's own.
+    """
+    from scipy.sparse import csr_array
+
+    entries, diagonal = triangle.tocoo(), triangle.diagonal()
+    row, column, weight = (x[entries.row != entries.col] for x in (*entries.coords, entries.data))
+    level = graphs.longest_paths(row, column, rank)
+    order = np.argsort(level, kind="stable")
+    place, bounds = np.argsort(order), np.cumsum(np.bincount(level))
+    scaled = csr_array((weight / diagonal[row], (place[row], place[column])), triangle.shape)
+    blocks = [(rows, scaled[rows]) for rows in map(slice, bounds[:-1], bounds[1:])]
+    return order, None if (diagonal == 1).all() else diagonal[order, None], blocks
 
 
 def cost_and_depth(tail: np.ndarray, head: np.ndarray, size: int) -> tuple[float, int]:

@@ -97,6 +97,7 @@ def settings_of(
             horizon=horizon,
             undiscounted=least_leak == 0,
             linear=linear.method_for(mdp, least_leak),
+            linear_in_z=least_leak == 0 and _is_linear(mdp, backup, discount),
             can_rest=mdp.can_rest,
             tolerance=tolerance,
             max_iterations=max_iterations,
@@ -152,6 +153,11 @@ def require_room(
     sizes += [f"a batch of {members:,}"] * (members > 1)
     n_bytes = members * numbers_each * settings.temperature.dtype.itemsize
     require_memory(n_bytes, f"{what} for {', '.join(sizes)}")
+
+
+def _is_linear(mdp: MDP, backup: str, discount: Any) -> bool:
+    certain = mdp.layout is not None and all(len(block) == 1 for block in mdp.layout.next_state)
+    return backup == "exact" or (certain and checks.is_known((mdp.probability, discount)))
 
 
 def _require_model(mdp: Any) -> None:

@@ -108,8 +108,11 @@ def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:
     else:
         storage = dataclasses.replace(problem.storage, unrolled=work >= UNROLLED_WORK)
 
+    alike = problem.arrays.temperature.size == 1
+
     def run(arrays: Any, tables: tuple) -> Any:
-        return kernel(dataclasses.replace(problem, storage=storage, arrays=arrays), *tables)
+        folded = dataclasses.replace(problem, storage=storage, arrays=arrays, one_temperature=alike)
+        return kernel(folded, *tables)
 
     temperature = jnp.broadcast_to(problem.arrays.temperature, shape)
     operands = dataclasses.replace(problem.arrays, temperature=temperature), tables

@@ -1,7 +1,7 @@
 """A solved plan with no horizon: its policy, sums along its chain, and its values' derivative."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,9 +31,9 @@ class Policy(NamedTuple):
     choice: Choice
 
     @classmethod
-    def of(cls, problem: Problem, solution: Solution, backup: Backup | None = None) -> "Policy":
+    def of(cls, problem: Problem, solution: Solution) -> "Policy":
         """Recovers the policy from the values."""
-        backup = Backup.of(problem) if backup is None else backup
+        backup = Backup.of(problem)
         centred, relative = _centred(backup, solution), solution.relative.T
         q, policy, log_policy = centred.choose(centred.action_values(relative))
         # An action that is nearly certain gets its tiny log from the others' probabilities.
@@ -98,16 +98,26 @@ def _turned(x: Sum) -> Sum:
     return jax.tree.map(jnp.transpose, x)
 
 
-def tangent(
-    problem: Problem, solution: Solution, backup: Backup, d_backup: Backup
-) -> tuple[Array, Array]:
+def tangent(problem: Problem, d_problem: Problem, solution: Solution) -> tuple[Array, Array]:
     """The change in `relative` and `level`, by the implicit function theorem."""
-    policy = Policy.of(problem, solution, backup)
+    if solution.shared is None or not problem.method.linear_in_z:
+        return _tangent(problem, d_problem, solution)
 
-    def bound(backup: Backup) -> Array:
-        return _centred(backup, solution).bound(policy.relative, policy.choice)
+    def shared(*operands: Any) -> tuple[Array, Array]:
+        change = many_goals.tangent(*operands)
+        return change, jnp.zeros_like(change[:, :1])
 
-    source = tangent_of(bound, (backup,), (d_backup,))
+    beyond = anywhere(~many_goals.in_range(*lax.stop_gradient((problem, solution))))
+    return lax.cond(beyond, jax.checkpoint(_tangent), shared, problem, d_problem, solution)
+
+
+def _tangent(problem: Problem, d_problem: Problem, solution: Solution) -> tuple[Array, Array]:
+    policy = Policy.of(problem, solution)
+
+    def bound(problem: Problem) -> Array:
+        return _centred(Backup.of(problem), solution).bound(policy.relative, policy.choice)
+
+    source = tangent_of(bound, (problem,), (d_problem,))
     change = policy.expected_sum(jnp.where(policy.resting, 0, source), believed=True)
     return change.rest.T, change.level[:, None]
 

@@ -26,6 +26,8 @@ class Method:
     """Whether some member may have neither a horizon nor a discount."""
     linear: str
     """How linear systems are solved when there is no horizon: "dense", "sparse" or "iterative"."""
+    linear_in_z: bool
+    """Whether the backup is linear in `exp(V/β)`, and stays so whatever is differentiated."""
     can_rest: bool
     tolerance: float | None
     max_iterations: int
@@ -107,6 +109,8 @@ class Problem:
     method: Method = static()
     eps: float = static()
     """The precision in which the probabilities were given."""
+    one_temperature: bool = static(default=False)
+    """Whether the lanes are known to share their temperature."""
 
     @classmethod
     def of(cls, mdp: MDP, settings: Settings) -> Self:

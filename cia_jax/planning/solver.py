@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.interpreters import ad, batching
 
 from ..numerics.primitives import bind, call_primitive, is_zero, moving, tangent_of
@@ -64,17 +63,17 @@ def _batch(leaves: Sequence, axes: Sequence, *, inputs: Any, **_: Any) -> tuple[
 
 
 @jax.custom_jvp
-def _values(terms: tuple[Backup, Array | None], problem: Problem, solution: Solution) -> tuple:
-    """The solved values as a function of the backup's terms, for the rule below."""
+def _values(terms: Any, solution: Solution) -> tuple:
+    """The solved values as a function of what determines them, for the rule below."""
     return solution.relative, solution.level
 
 
 @functools.partial(_values.defjvp, symbolic_zeros=True)
 def _values_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    (terms, problem, solution), slopes = primals, moving(tangents[0])
+    (terms, solution), slopes = primals, moving(tangents[0])
     values = solution.relative, solution.level
-    if problem.method.horizon is None:
-        return values, policy.tangent(problem, solution, terms[0], slopes[0])
+    if isinstance(terms, Problem):
+        return values, policy.tangent(terms, slopes, solution)
     return values, (stages.tangent(terms, slopes, solution), None)
 
 
@@ -83,7 +82,10 @@ def _jvp(primals: Sequence, tangents: Sequence, *, inputs: Any, **_: Any) -> tup
     solution = solve_problem(problem)
 
     def values(problem: Problem, solution: Solution) -> tuple:
-        return _values((Backup.of(problem), problem.arrays.step_reward), problem, solution)
+        if problem.method.horizon is None:
+            return _values(problem, solution)
+        # Made once, outside the loop over the steps.
+        return _values((Backup.of(problem), problem.arrays.step_reward), solution)
 
     relative, level = tangent_of(
         lambda problem: over_lanes(values, problem, solution),
