@@ -92,7 +92,7 @@ class Storage:
         """`x[next_state]` for `x` of shape `[S, L]`."""
         if self.layout is None:
             return [[x[:, None, None]] for _ in self.split_actions(jnp.arange(self.n_actions))]
-        flat = linear_map(_gather, _gather_transposed, self, [x])
+        flat = self._linear(_gather, _gather_transposed, self, [x])
         return jax.tree.unflatten(jax.tree.structure(self.next_state()), flat)
 
     def at_state(self, x: Array) -> list[Array]:
@@ -169,13 +169,16 @@ class Storage:
 
     def add_up(self, terms: Outcomes) -> Actions:
         """The sum over each action's outcomes."""
+        if self.large and not self.unrolled:
+            # XLA's library of reductions is slow along a short axis.
+            terms = [split(block, len(block) <= 8) for (block,) in terms]
         return self.by_action([total(group) for group in terms], 0)
 
     def average(self, weights: Outcomes, x: Array) -> Actions:
         """`Σ weight · x[next_state]`, where a sparse `x` may hold −inf. It is linear in `x`."""
         if self.layout is None:
             return [total([w * x[:, None, None]]) for (w,) in weights]
-        return linear_map(_average, _average_transposed, (self, weights), [x])
+        return self._linear(_average, _average_transposed, (self, weights), [x])
 
     def follow(self, preference: Actions, weights: Outcomes) -> Callable[[Array], Array]:
         """`average` under each state's preferred action, which gathers A times less.
@@ -256,6 +259,12 @@ class Storage:
         places = state[:, None, None] * row.size + row if edge is None else edge[0].T[state]
         places = jnp.broadcast_to(places[:, None], (len(state), *table.shape))
         return Storage(from_table(table), len(table), self.n_actions), states, places
+
+    def _linear(self, forward: Callable, transpose: Callable, constants: Any, x: list) -> Any:
+        # The table of predecessors is for all states. A few rows are transposed by JAX's scatter.
+        if self.rows is not None:
+            return forward(constants, x)
+        return linear_map(forward, transpose, constants, x)
 
     def _split(self, blocks: list[Array]) -> Outcomes:
         if not self.unrolled:

@@ -22,7 +22,7 @@ def on_host(function: Callable, like: Any, *arguments: Any) -> Any:
         return np.asarray(x).view(dtype)[..., 0] if dtype == np.float64 else np.asarray(x)
 
     def returned(x: Any, kind: jax.ShapeDtypeStruct) -> np.ndarray:
-        x = np.array(np.broadcast_to(x, kind.shape), kind.dtype, order="C")
+        x = np.asarray(np.broadcast_to(x, kind.shape), kind.dtype, order="C")
         return x[..., None].view(np.uint32) if kind.dtype == np.float64 else x
 
     def run(*arguments: Any) -> Any:

@@ -12,11 +12,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from .reductions import LIBRARY_SIZE
-
 Pieces = list[Array]
-
-_SHORT = 8
 
 
 def split(x: Array, unroll: bool) -> Pieces:
@@ -24,21 +20,14 @@ def split(x: Array, unroll: bool) -> Pieces:
     return [x[i : i + 1] for i in range(len(x))] if unroll else [x]
 
 
-def _terms(pieces: Pieces, reduce: Callable) -> list[Array]:
-    # The library that would reduce a large piece is slow along a short axis.
-    short = len(pieces[0]) <= _SHORT and LIBRARY_SIZE <= pieces[0].size < 2**20
-    pieces = [y for x in pieces for y in split(x, short)]
-    return [x[0] if len(x) == 1 else reduce(x, 0) for x in pieces]
-
-
 def total(pieces: Pieces) -> Array:
     """The sum over the split axis."""
-    return functools.reduce(jnp.add, _terms(pieces, jnp.sum))
+    return functools.reduce(jnp.add, [x[0] if len(x) == 1 else x.sum(0) for x in pieces])
 
 
 def largest(pieces: Pieces) -> Array:
     """The maximum over the split axis, which for booleans is `any`."""
-    return functools.reduce(jnp.maximum, _terms(pieces, jnp.max))
+    return functools.reduce(jnp.maximum, [x[0] if len(x) == 1 else x.max(0) for x in pieces])
 
 
 def each(function: Callable[..., Array], *pieces: Pieces) -> Pieces:

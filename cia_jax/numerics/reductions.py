@@ -7,7 +7,7 @@ from jax import Array, lax
 
 # From this size XLA's CPU back end hands a reduction to a library, which is quick and needs no
 # compiling. Below it, each would compile to several kernels.
-LIBRARY_SIZE = 4096
+_LIBRARY_SIZE = 4096
 
 
 def sums(*arrays: Array) -> list[Array]:
@@ -31,7 +31,7 @@ def _reduced(
 ) -> list[Array]:
     operations = [operation for operation, _ in monoids]
     starts = [np.array(start, arrays[0].dtype) for _, start in monoids]
-    if by_library and arrays[0].size >= LIBRARY_SIZE:
+    if by_library and arrays[0].size >= _LIBRARY_SIZE:
         return [lax.reduce(*each, [0]) for each in zip(arrays, starts, operations, strict=True)]
 
     def combine(xs: list[Array], ys: list[Array]) -> list[Array]:

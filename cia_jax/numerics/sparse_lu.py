@@ -104,7 +104,7 @@ def _factors(matrix: Any, ordered: bool = False) -> Any:
 
 
 def for_many_columns(matrix: Any) -> Callable:
-    """A function `(b, transposed) -> x` for `I − matrix`, in CSR form, and `b` `[S, columns]`.
+    """A function `(b, transposed) -> x` for `I − matrix`, in CSR form. It overwrites `b`.
 
     The last one is kept, since a Hessian asks for the same a dozen times.
     """
@@ -114,56 +114,50 @@ def for_many_columns(matrix: Any) -> Callable:
 
 @functools.lru_cache(maxsize=1)
 def _for_many_columns(data: bytes, indices: bytes, starts: bytes) -> Callable:
-    from scipy.sparse import csr_array, eye_array
+    from scipy.sparse import csr_array, diags_array, eye_array
 
     parts = np.frombuffer(data), *(np.frombuffer(x, np.int32) for x in (indices, starts))
     size = len(parts[2]) - 1
     factors = _factors((eye_array(size) - csr_array(parts, (size, size))).tocsc())
-    if factors is None:
+    if factors is None or (factors.perm_r != factors.perm_c).any():
         return lambda b, transposed=False: np.full(b.shape, np.nan)
 
+    # Pivots are on the diagonal, so rows and columns are in one order.
+    states, rank = np.argsort(factors.perm_c), np.arange(size)
+
     @functools.cache
-    def stages(transposed: bool) -> list[tuple]:
-        lower, upper = (factors.U.T, factors.L.T) if transposed else (factors.L, factors.U)
-        ends = (factors.perm_c, factors.perm_r) if transposed else (factors.perm_r, factors.perm_c)
-        first, second = (
-            _levels(lower.tocsr(), np.arange(size)),
-            _levels(upper.tocsr(), np.arange(size)[::-1]),
-        )
-        gathers = np.argsort(ends[0])[first[0]], np.argsort(first[0])[second[0]]
-        return [
-            (gathers[0], *first[1:]),
-            (gathers[1], *second[1:]),
-            (np.argsort(second[0])[ends[1]], None, []),
-        ]
+    def levels(transposed: bool) -> tuple[list, np.ndarray]:
+        unit_upper = diags_array(1 / factors.U.diagonal()) @ factors.U
+        lower, upper = (unit_upper.T, factors.L.T) if transposed else (factors.L, unit_upper)
+        pivots = diags_array(factors.U.diagonal())
+        # L D U = L U' D, with U' = D U D⁻¹, which leaves all the division to the end.
+        upper = pivots @ upper @ diags_array(1 / factors.U.diagonal())
+        blocks = _levels(lower, rank, states) + _levels(upper, rank[::-1], states)
+        return blocks, 1 / factors.U.diagonal()[factors.perm_c, None]
 
     def solve(x: np.ndarray, transposed: bool = False) -> np.ndarray:
-        for order, diagonal, blocks in stages(transposed):
-            x = x.take(order, 0)
-            if diagonal is not None:
-                x /= diagonal
-            for rows, block in blocks:
-                x[rows] -= block @ x
+        blocks, over_pivots = levels(transposed)
+        for rows, block in blocks:
+            x[rows] -= block @ x
+        x *= over_pivots
         return x
 
     return solve
 
 
-def _levels(triangle: Any, rank: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, list]:
-    """An order of the rows, the diagonal unless it is 1, and blocks that need only earlier ones.
+def _levels(triangle: Any, rank: np.ndarray, states: np.ndarray) -> list[tuple]:
+    """The rows of a unit triangle in blocks that need only earlier ones, renumbered to `states`.
 
     Substitution is then one sparse product a level, several times quicker than SuperLU's own.
     """
     from scipy.sparse import csr_array
 
-    entries, diagonal = triangle.tocoo(), triangle.diagonal()
+    entries = triangle.tocoo()
     row, column, weight = (x[entries.row != entries.col] for x in (*entries.coords, entries.data))
     level = graphs.longest_paths(row, column, rank)
-    order = np.argsort(level, kind="stable")
-    place, bounds = np.argsort(order), np.cumsum(np.bincount(level))
-    scaled = csr_array((weight / diagonal[row], (place[row], place[column])), triangle.shape)
-    blocks = [(rows, scaled[rows]) for rows in map(slice, bounds[:-1], bounds[1:])]
-    return order, None if (diagonal == 1).all() else diagonal[order, None], blocks
+    order, bounds = np.argsort(level, kind="stable"), np.cumsum(np.bincount(level))
+    table = csr_array((weight, (np.argsort(order)[row], states[column])), triangle.shape)
+    return [(states[order[rows]], table[rows]) for rows in map(slice, bounds[:-1], bounds[1:])]
 
 
 def cost_and_depth(tail: np.ndarray, head: np.ndarray, size: int) -> tuple[float, int]:

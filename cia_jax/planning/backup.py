@@ -327,7 +327,8 @@ class Backup:
         """
 
         def normalise(tie: Callable[[], Array] | None = None) -> tuple[Array, Array]:
-            return normaliser(q, self.weight, self.temperature, tie() if tie else self.tie)
+            own = None if self.tie is None else self.transitions.storage.at_rows(self.tie)
+            return normaliser(q, self.weight, self.temperature, tie() if tie else own)
 
         if tie and self.transitions.storage.unrolled:
             # The branch also makes XLA compute Q, the peak and the mass once, and not again inside

@@ -70,7 +70,7 @@ def log_policy_at(plan: Plan, member: Array, state: Array) -> Array:
     tables |= {name: rows(getattr(solved, name)) for name in ("status", "level")}
 
     def kernel(problem: Problem, solution: Solution) -> Array:
-        log_policy = jnp.concatenate(Policy.of(problem, solution).choice.log_policy)
+        log_policy = jnp.concatenate(Policy.of(problem, solution, jnp.arange(1)).choice.log_policy)
         return nan_unless(solution.status == Status.CONVERGED, log_policy[:, 0].T)
 
     excerpt = dataclasses.replace(

@@ -103,7 +103,7 @@ def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:
         return jnp.moveaxis(x, range(rank), models + lanes)
 
     work = math.prod(shape) * math.prod(problem.arrays.probability.shape[rank:])
-    if problem.method.horizon is None:
+    if problem.method.horizon is None and problem.storage.schedule is None:
         storage = dataclasses.replace(problem.storage, large=work >= _LARGE_WORK)
     else:
         storage = dataclasses.replace(problem.storage, unrolled=work >= UNROLLED_WORK)

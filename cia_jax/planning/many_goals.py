@@ -100,7 +100,7 @@ def in_range(problem: Problem, solution: Solution) -> Array:
     """`[L]`: whether the solution was shared, and the device's float type can hold z too."""
     assert solution.shared is not None
     given = problem.arrays
-    reach = -0.4 * np.log(jnp.finfo(given.temperature.dtype).tiny) * given.temperature
+    reach = -0.49 * np.log(jnp.finfo(given.temperature.dtype).tiny) * given.temperature
     parts = solution.offset, given.reward, given.outcome_reward, given.terminal_value
     sizes = [abs(finite_part(x)).reshape(len(x), -1).max(1) for x in parts if x is not None]
     return solution.shared & (functools.reduce(jnp.maximum, sizes) < reach)

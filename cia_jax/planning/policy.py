@@ -31,9 +31,10 @@ class Policy(NamedTuple):
     choice: Choice
 
     @classmethod
-    def of(cls, problem: Problem, solution: Solution) -> "Policy":
-        """Recovers the policy from the values."""
+    def of(cls, problem: Problem, solution: Solution, rows: Array | None = None) -> "Policy":
+        """Recovers the policy from the values. With `rows`, only its `choice` at those states."""
         backup = Backup.of(problem)
+        backup = backup if rows is None else problem.storage.only(rows, backup)
         centred, relative = _centred(backup, solution), solution.relative.T
         q, policy, log_policy = centred.choose(centred.action_values(relative))
         # An action that is nearly certain gets its tiny log from the others' probabilities.

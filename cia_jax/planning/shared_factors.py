@@ -86,13 +86,13 @@ def solve(exact: bool, tables: Tables) -> tuple[Any, ...]:
     peak, prize = np.maximum(last.max(0), np.finfo(float).min), np.zeros(last.shape)
     prize[state, lane] = np.exp((last[state, lane] - peak[lane]) / equation.temperature)
     b = np.where(terminal, prize, equation.endings @ prize)
-    z, own = equation.solve(b), (equation.goal, equation.lane)
+    z, own = equation.solve(b.copy()), (equation.goal, equation.lane)
     # A trip that ends on arrival is one that may pass through, less its laps around the goal.
     z[:, equation.lane] *= b[own] / z[own]
 
     safe = np.where(z > 0, z, 1)
     residual = np.abs(equation.product(z) + b - z) / safe
-    error = np.maximum(residual.max(0), sparse_lu.EPS) * (equation.solve(z) / safe).max(0)
+    error = np.maximum(residual.max(0), sparse_lu.EPS) * (equation.solve(z.copy()) / safe).max(0)
     sound = np.where(z == 0, residual == 0, z > _SMALLEST).all(0) & (error < _TOLERANCE)
     sound[lane[prize[state, lane] < _SMALLEST]] = False
     # With its own goal, a lane must have no other way to end.
@@ -131,9 +131,9 @@ def sum_from_values(
 def sum_from_z(transposed: bool, tables: Tables, z: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The same from any multiple of z, which is 0 or NaN where no episode ends."""
     equation = _Equation(tables)
-    dead, own = np.nonzero(~(z > 0)), (equation.goal, equation.lane)
+    dead, own = ~(z > 0), (equation.goal, equation.lane)
     source = (np.divide if transposed else np.multiply)(b, z, dtype=float)
-    source[dead] = 0
+    np.copyto(source, 0, where=dead)
     if transposed:
         arriving = np.where(z[:, equation.lane] > 0, b[:, equation.lane], 0).sum(0, dtype=float)
         source[own] -= np.nan_to_num(arriving / z[own])
@@ -143,5 +143,5 @@ def sum_from_z(transposed: bool, tables: Tables, z: np.ndarray, b: np.ndarray) -
         x[own] = arriving
     else:
         x[:, equation.lane] += b[own] - x[own]
-    x[dead] = b[dead]
+    np.copyto(x, b, where=dead)
     return x
