@@ -16,7 +16,7 @@ from .problem import Problem
 # With fewer outcomes than this in a step, over all members, compilation is the larger cost.
 UNROLLED_WORK = 2**16
 # With no horizon only the few kernels of the inner loops are unrolled, which pays sooner.
-_LARGE_WORK = 2**13
+LARGE_WORK = 2**13
 # A group of lanes has at least this many outcomes, or starting its kernels would be the larger cost.
 _GROUP_WORK = 2**18
 
@@ -104,7 +104,7 @@ def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:
 
     work = math.prod(shape) * math.prod(problem.arrays.probability.shape[rank:])
     if problem.method.horizon is None and problem.storage.schedule is None:
-        storage = dataclasses.replace(problem.storage, large=work >= _LARGE_WORK)
+        storage = dataclasses.replace(problem.storage, large=work >= LARGE_WORK)
     else:
         storage = dataclasses.replace(problem.storage, unrolled=work >= UNROLLED_WORK)
 

@@ -67,14 +67,13 @@ def test_a_map_takes_a_goal_and_gives_path_lengths(run):
     assert values["x0y0"] == pytest.approx(-1 - np.sqrt(2))
 
 
-def test_a_free_loop_is_pointed_out_with_its_remedy(run):
+def test_a_free_loop_changes_no_shortest_path(run):
     Path("free.tntp").write_text("1 2 9 1 0\n2 1 9 1 0\n2 3 9 1 0.01\n")
     options = "free.tntp --discount 1 --goal 3 --temperature 0"
-    for command in "solve", "simulate --steps 3":
-        status, _, err = run(f"{command} {options}")
-        assert status == 0 and "never end" in err and "--weights link_constant=-0.001" in err
-    status, out, err = run(f"solve {options} --weights link_constant=-0.001")
-    assert (status, err) == (0, "") and "-0.012" in out
+    status, out, err = run(f"solve {options}")
+    assert (status, err) == (0, "") and out.count("-0.0100000") == 2
+    status, out, err = run(f"simulate {options} --episodes 50")
+    assert (status, err) == (0, "") and "50 ended" in out
 
 
 def test_the_seed_fixes_a_simulation(run):

@@ -52,5 +52,14 @@ if jax.process_count() == 1:
     same(values, TEMPERATURES, AxisType.Auto)
     dense = np.asarray(cia.examples.random_mdp(6, 2, batch=8).probability)
     same(lambda p: cia.solve(cia.MDP.from_dense(p, MDP.reward), discount=0.9).value, dense)
+    # The host's part of an undiscounted solve is done for each device's own members.
+    grid = cia.examples.grid(21, 21)
+    for kind in AxisType.Explicit, AxisType.Auto:
+        start = jax.jit(
+            lambda t: cia.evaluate(cia.solve(grid, temperature=t / 8, discount=1)).entropy
+        )
+        np.testing.assert_allclose(
+            fetched(start(spread(TEMPERATURES, kind))), start(TEMPERATURES), rtol=1e-4
+        )
     swept = [cia.sweep(MDP, t, horizon=5).entropy for t in (TEMPERATURES, spread(TEMPERATURES))]
     np.testing.assert_allclose(*swept, rtol=1e-5)

@@ -8,7 +8,6 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import cia_jax as cia
-from tests.planning.test_goals import LAST, model
 from tests.planning.test_layouts import lopsided
 
 WARM = {"temperature": np.geomspace(0.1, 1, 64)}
@@ -19,8 +18,9 @@ PATHS = {
     ),
     "sparse soft": lambda: (cia.examples.random_grid(12, 12), {"horizon": 5, **WARM}),
     "ragged exact": lambda: (lopsided()[0], {"horizon": 5, "backup": "exact"}),
-    "dense discounted": lambda: (cia.examples.random_mdp(130, 2), {"discount": 0.9}),
-    "goals": lambda: (model(1), {"discount": 1, "terminal_value": LAST}),
+    "small discounted": lambda: (cia.examples.bus(), {"discount": 0.9999}),
+    "dense discounted": lambda: (cia.examples.random_mdp(170, 2), {"discount": 0.9}),
+    "sparse discounted": lambda: (cia.examples.random_grid(14, 14), {"discount": 0.999, **WARM}),
 }
 
 
@@ -52,5 +52,5 @@ def test_the_main_paths_suit_an_accelerator(path):
     )(mdp.reward).mlir_module()
     assert not re.search(r"callback|stablehlo\.(send|recv|infeed|outfeed)", text)
     assert all("HIGHEST" in line for line in text.splitlines() if "stablehlo.dot_general" in line)
-    # Only the pivoting of a matrix inverse, on a TPU, needs one.
-    assert "stablehlo.scatter" not in text or path == "goals"
+    # Only the pivoting of a dense LU, on a TPU, needs one.
+    assert "stablehlo.scatter" not in text or path == "small discounted"

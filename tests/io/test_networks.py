@@ -1,4 +1,5 @@
 import chex
+import jax
 import networkx as nx
 import numpy as np
 import pytest
@@ -36,12 +37,24 @@ def test_routes_end_in_a_zone_but_never_pass_through_one(save):
     np.testing.assert_allclose(value, [[-1, -6.5, -2, 0], [0, -1, -np.inf, -np.inf]], atol=1e-6)
 
 
-def test_a_cycle_that_costs_nothing_is_pointed_out(save):
-    links = "1 2 9 1 5\n2 3 9 1 0\n3 2 9 1 0\n3 4 9 1 0\n"
-    with pytest.warns(UserWarning, match=r"row 2, column 'free_flow_time'.*\(2 links"):
-        cia.read_tntp(save(links, "free.tntp"))
-    cia.read_tntp(save(links, "free.tntp"), cost="length")
-    cia.read_tntp(save("<FIRST THRU NODE> 3\n" + links, "zone.tntp"))
+def test_a_free_cycle_with_no_route_to_the_goal_is_no_place_to_rest(save):
+    links = "1 2 9 1 1\n2 3 9 1 0\n3 2 9 1 0\n1 4 9 1 5\n"
+    plan = cia.solve(cia.read_tntp(save(links, "free.tntp"), goal=4).mdp, temperature=0, discount=1)
+    np.testing.assert_allclose(plan.value, [-5, -np.inf, -np.inf, 0], rtol=1e-6)
+
+
+def test_chicago_has_dijkstras_costs_and_every_trip_arrives(data):
+    model = cia.read_tntp(data / "networks/ChicagoSketch_net.tntp", goal=100)
+    network, graph = model.layout, nx.DiGraph()
+    time = model.features["free_flow_time"][network.tail, network.action]
+    graph.add_weighted_edges_from(zip(network.tail, network.head, time, strict=True))
+    costs = nx.shortest_path_length(graph, target=model.state(100), weight="weight")
+    plan = cia.solve(model.mdp, temperature=0, discount=1)
+    np.testing.assert_allclose(-plan.value, [costs[i] for i in range(len(costs))], rtol=1e-6)
+    assert plan.value[model.state(1)] == pytest.approx(-42.78)
+    episodes = cia.rollout(jax.random.key(0), plan, episodes=200)
+    assert episodes.ended.all()
+    np.testing.assert_allclose(episodes.total_return, plan.value[episodes.state[:, 0]], rtol=1e-5)
 
 
 def test_a_network_saved_on_windows(save):

@@ -121,7 +121,7 @@ def test_nestings_match_plain_jax(nesting, horizon):
 
 
 def test_the_iterative_solve_differentiates_too():
-    mdp = cia.examples.random_grid(12, 12)
+    mdp = cia.examples.random_grid(13, 13)
 
     @jax.jit
     def start(reward):
@@ -179,7 +179,7 @@ def test_a_failed_member_spoils_only_what_depends_on_it():
 
 def test_a_derivative_solve_that_fails_is_nan():
     # Sweeps cross the corridor within the budget, but nothing is allowed for the solve behind it.
-    mdp = cia.examples.random_grid(12, 12)
+    mdp = cia.examples.random_grid(13, 13)
     plan = cia.solve(mdp, discount=0.999)
     method = dataclasses.replace(plan.settings.method, max_iterations=2)
     starved = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, method=method))

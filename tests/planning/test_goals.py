@@ -1,14 +1,15 @@
 """Many goals from one factorisation, against SciPy's dense solve."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import cia_jax as cia
 from tests.reference import close
 
-NEIGHBOUR = cia.Grid.open(16, 17).neighbours()
-N, GOALS = len(NEIGHBOUR), np.arange(16) * 17
+NEIGHBOUR = cia.Grid.open(20, 21).neighbours()
+N, GOALS = len(NEIGHBOUR), np.arange(16) * 27
 LAST = np.where(np.arange(N) == GOALS[:, None], 2.0, -np.inf)
 COST = np.random.default_rng(0).uniform(1.6, 3, (N, 5))
 
@@ -57,3 +58,49 @@ def test_the_likelihood_of_a_few_states_and_its_gradient(x64):
     value, slope = jax.jit(jax.value_and_grad(ours))(1.0)
     close(value, by_hand(1))
     assert slope == pytest.approx((by_hand(1 + 1e-6) - by_hand(1 - 1e-6)) / 2e-6, rel=1e-7)
+
+
+def test_second_derivatives_in_the_costs_and_the_temperature(x64):
+    task, state = np.array([[0, 3, 15], [30, 100, 7]])
+
+    def ours(x):
+        last = jnp.where(LAST > 0, 2 * x[1], -jnp.inf)
+        plan = cia.solve(model(x[0]), temperature=x[1], discount=1, terminal_value=last)
+        return plan.value[task, state].sum()
+
+    def by_hand(x):
+        return x[1] * expected(x[0] / x[1])[task, state].sum()
+
+    x, step = np.array([1.1, 0.9]), 1e-3 * np.eye(2)
+    differences = [
+        [
+            by_hand(x + a + b) - by_hand(x + a - b) - by_hand(x - a + b) + by_hand(x - a - b)
+            for a in step
+        ]
+        for b in step
+    ]
+    hessian = jax.jit(jax.hessian(ours))(x)
+    np.testing.assert_allclose(hessian, np.array(differences) / 4e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1, 3], ids=["z fits", "z underflows"])
+def test_trips_that_end_on_arrival_share_the_factors_too(scale):
+    moves, ends = NEIGHBOUR[..., None], np.arange(N) == GOALS[:, None]
+    mdp = cia.MDP.from_successors(moves, np.ones(moves.shape), initial=np.eye(N)[200])
+
+    @jax.jit
+    def figures(reward, terminal):
+        def start(reward):
+            plan = cia.solve(mdp.replace(reward=reward, terminal=terminal), discount=1)
+            return plan.value[..., 200].sum(), (plan, cia.occupancy(plan), cia.evaluate(plan))
+
+        slope, (plan, visits, earned) = jax.grad(start, has_aux=True)(reward)
+        return plan.iterations, plan.value, slope, visits.state_action, earned.expected_return
+
+    reward = -scale * COST[:, :4]
+    iterations, value, slope, visits, earned = figures(reward, ends[:3])
+    assert (iterations == 1).all()
+    alone = [np.stack(x) for x in zip(*(figures(reward, end) for end in ends[:3]), strict=True)]
+    for ours, theirs in zip((value, visits, earned), alone[1:2] + alone[3:], strict=True):
+        close(ours, theirs, np.float32)
+    close(slope, visits.sum(0), np.float32)

@@ -41,6 +41,7 @@ def test_ragged_and_unrolled_models_match_dense_ones(options, monkeypatch):
     edges, dense = lopsided()
     expected = figures(dense, options)
     monkeypatch.setattr(lanes, "UNROLLED_WORK", 0)
+    monkeypatch.setattr(lanes, "LARGE_WORK", 0)
     jax.tree.map(close, figures(edges, options), expected)
 
 
