@@ -169,7 +169,11 @@ def _loss(program: Program, where: dict, times: Array, vector: Array) -> tuple[A
     temperature = jax.lax.stop_gradient(
         jnp.broadcast_to(everywhere(plan.temperature), plan.batch_shape)
     )
-    message = at_situations(plan.solution.relative[..., None], where)[:, 0]
+    message = plan.solution.relative
+    if plan.solution.level is not None and plan.settings.leak is not None:
+        # What all states share enters a score only by the part that each step discounts away.
+        message += everywhere(plan.settings.leak)[..., None] * plan.solution.level
+    message = at_situations(message[..., None], where)[:, 0]
     message /= temperature[where["task"]] if "task" in where else temperature
     total = -weighted_total(log_policy, times)
     return total if cost is None else total + cost, (log_policy, message, cost)

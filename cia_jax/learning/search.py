@@ -78,8 +78,7 @@ def _give_up(objective: Objective, start: np.ndarray) -> None:
         message = f"no feasible start was found near init. At init: {error}"
         raise ConvergenceError(message, error.status) from None
     raise ConvergenceError(
-        "no feasible start was found: the likelihood's derivatives are not finite at init. If a"
-        " state absorbs the episode for ever, mark it terminal.",
+        "no feasible start was found: the likelihood's derivatives are not finite at init.",
         Status.NO_FINITE_SOLUTION,
     )
 

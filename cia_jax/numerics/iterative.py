@@ -6,11 +6,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .compensated import rounded
 from .primitives import anywhere
 from .reductions import maxima, sums
 
 # Products between two looks at the residual. A look costs about three.
 _BLOCK = 16
+_SCALES = 1e-4
 
 
 class _State(NamedTuple):
@@ -25,18 +27,18 @@ class _State(NamedTuple):
     spent: Array
 
 
-def block_of(product: Callable[[Array], Array]) -> Callable[[Array], tuple[Array, Array]]:
-    """A block of plain sweeps, as a function from `b` to an `x` and to `x − P x`."""
+def block_of(product: Callable[[Array], Array]) -> Callable:
+    """Plain sweeps, as a function of `b` and their number, that gives an `x` and `x − P x`."""
 
-    def sweep(b: Array) -> tuple[Array, Array]:
-        x = lax.fori_loop(1, _BLOCK, lambda _, x: b + product(x), b)
+    def sweep(b: Array, count: int) -> tuple[Array, Array]:
+        x = b if count == 1 else lax.fori_loop(1, count, lambda _, x: b + product(x), b)
         return x, x - product(x)
 
     return sweep
 
 
 def iterate(
-    sweep: Callable[[Array], tuple[Array, Array]],
+    sweep: Callable,
     b: Array,
     goal: Array,
     reduction: Array | float,
@@ -57,12 +59,15 @@ def iterate(
         return jnp.maximum(jnp.abs(residual) - goal, 0).sum(0)
 
     def advance(s: _State) -> _State:
-        swept, effect = sweep(s.residual)
-        plain = s.residual - effect
+        swept, effect = sweep(s.residual, _BLOCK)
+        plain, size = s.residual - effect, abs(swept) + abs(s.step)
         more, again = _least_squares(effect, s.effect, plain)
-        better = jnp.less(*norms(abs(plain - more * effect - again * s.effect), abs(plain)))
-        more, again = jnp.where(better, more, 0), jnp.where(better, again, 0)
-        step, effect = (1 + more) * swept + again * s.step, (1 + more) * effect + again * s.effect
+        # No norm sees the states of a far smaller scale, which the combination could blow up.
+        bolder = jnp.where(size > _SCALES * maxima(size)[0], more * swept + again * s.step, 0)
+        bolder, its_effect = sweep(rounded(bolder), 1)
+        better = jnp.less(*norms(abs(plain - its_effect), abs(plain)))
+        step = jnp.where(better, swept + bolder, swept)
+        effect = jnp.where(better, effect + its_effect, effect)
         residual = s.residual - effect
         return _State(s.x + step, residual, step, effect, excess(residual), s.spent + _BLOCK)
 

@@ -14,15 +14,18 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.layout import Layout, with_layout_constraint
-from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+# Importing it from `jax.extend` adds settings to the key of every `jit`. If that happened while a
+# user's function was first being traced, its second call would compile again.
+Primitive: Any = type(jax.lax.add_p)
 
-def call_primitive(name: str) -> Primitive:
+
+def call_primitive(name: str) -> Any:
     """A primitive that runs its `jaxpr` parameter, and whose other rules are the caller's."""
 
     def run(*leaves: Array, jaxpr: Any, **_: Any) -> list[Array]:
-        return jaxpr_as_fun(jaxpr)(*leaves)
+        return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *leaves)
 
     primitive = Primitive(name)
     primitive.multiple_results = True
@@ -32,7 +35,7 @@ def call_primitive(name: str) -> Primitive:
     return primitive
 
 
-def bind(primitive: Primitive, function: Callable, arguments: tuple, **rules: Any) -> Any:
+def bind(primitive: Any, function: Callable, arguments: tuple, **rules: Any) -> Any:
     """Calls `function(*arguments)`, on pytrees, as one equation of a `call_primitive`."""
     leaves, inputs = jax.tree.flatten(arguments)
     jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*arguments)

@@ -97,9 +97,7 @@ def inverse(chain: Chain, method: str, greedy: Array | None = None) -> Callable:
         quick = storage.for_loops(chain)
         sweep = block_of(quick.push if transposed else quick.pull)
         if greedy is not None:
-            sweep = functools.partial(
-                lax.cond, greedy, block_of(quick.following_likeliest()), sweep
-            )
+            sweep = functools.partial(_either, greedy, block_of(quick.following_likeliest()), sweep)
         x, solved, spent = iterate(sweep, b, goal, reduction, budget, transposed)
         swept = Attempt(rounded(x), zero, solved, unknown, effort.plus(spent))
         if method == "iterative":
@@ -112,6 +110,10 @@ def inverse(chain: Chain, method: str, greedy: Array | None = None) -> Callable:
         )
 
     return attempt
+
+
+def _either(flag: Array, this: Callable, that: Callable, b: Array, count: int) -> tuple:
+    return lax.cond(flag, lambda: this(b, count), lambda: that(b, count))
 
 
 def _factorised(chain: Chain, b: Array, wanted: Array, swept: Attempt, transposed: bool) -> Attempt:

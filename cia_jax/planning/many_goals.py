@@ -24,9 +24,8 @@ from . import shared_factors, undiscounted
 from .backup import Backup
 from .lanes import in_groups
 from .outcome_graph import Tables
-from .policy_iteration import RUNNING
 from .problem import Problem
-from .solution import Solution, Status
+from .solution import RUNNING, Solution, Status
 
 
 def applies(problem: Problem) -> bool:
@@ -106,14 +105,19 @@ def in_range(problem: Problem, solution: Solution) -> Array:
     return solution.shared & (functools.reduce(jnp.maximum, sizes) < reach)
 
 
-def tangent(problem: Problem, d_problem: Problem, solution: Solution) -> Array:
-    """The change in the values `[L, S]`, for a solution that is `in_range`.
+def tangent(problem: Problem, d_problem: Problem, solution: Solution, wanted: Array) -> Array:
+    """The change in the values `[L, S]`, for a solution that is `in_range`. It is 0 unless `wanted`.
 
     In z the weights are the same in every lane, so no table of actions for each goal is needed.
     """
-    temperature = problem.arrays.temperature[0]
+    # Where it is not wanted, a temperature this high keeps every weight finite.
+    warm = jnp.where(wanted, problem.arrays.temperature, jnp.finfo(solution.offset.dtype).max / 8)
+    problem = dataclasses.replace(
+        problem, arrays=dataclasses.replace(problem.arrays, temperature=warm)
+    )
+    temperature = warm[0]
     value = flip(solution.base + solution.relative)
-    live = (value > -jnp.inf) & (solution.status == Status.CONVERGED)
+    live = (value > -jnp.inf) & (solution.status == Status.CONVERGED) & wanted
     log_z = jnp.where(live, value, 0) / temperature
     z, over_z = jnp.where(live, jnp.exp(log_z), 0), jnp.where(live, jnp.exp(-log_z), 0)
 
@@ -139,7 +143,7 @@ def tangent(problem: Problem, d_problem: Problem, solution: Solution) -> Array:
 
     source = tangent_of(right_side, (problem,), (d_problem,))
     solvers = functools.partial(solve, False), functools.partial(solve, True)
-    change = temperature * lax.custom_linear_solve(product, source, *solvers)
+    change = jnp.where(wanted, temperature, 0) * lax.custom_linear_solve(product, source, *solvers)
     if (warming := d_problem.arrays.temperature) is not None:
         change += warming[0] * log_z
     return flip(change)

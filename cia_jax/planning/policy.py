@@ -1,7 +1,7 @@
 """A solved plan with no horizon: its policy, sums along its chain, and its values' derivative."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -104,12 +104,18 @@ def tangent(problem: Problem, d_problem: Problem, solution: Solution) -> tuple[A
     if solution.shared is None or not problem.method.linear_in_z:
         return _tangent(problem, d_problem, solution)
 
-    def shared(*operands: Any) -> tuple[Array, Array]:
-        change = many_goals.tangent(*operands)
-        return change, jnp.zeros_like(change[:, :1])
-
     beyond = anywhere(~many_goals.in_range(*lax.stop_gradient((problem, solution))))
-    return lax.cond(beyond, jax.checkpoint(_tangent), shared, problem, d_problem, solution)
+    # Only the rare case goes in a branch, which would copy all that a derivative keeps.
+    change = many_goals.tangent(problem, d_problem, solution, ~beyond)
+    return lax.cond(
+        beyond,
+        jax.checkpoint(lambda _, *operands: _tangent(*operands)),
+        lambda change, *_: (change, jnp.zeros_like(change[:, :1])),
+        change,
+        problem,
+        d_problem,
+        solution,
+    )
 
 
 def _tangent(problem: Problem, d_problem: Problem, solution: Solution) -> tuple[Array, Array]:

@@ -10,8 +10,7 @@ import numpy as np
 from ..numerics import sparse_lu
 from ..numerics.compensated import split_float64
 from .outcome_graph import Tables
-from .policy_iteration import RUNNING
-from .solution import Status
+from .solution import RUNNING, Status
 
 # Every positive weight and z must be above this, so that no product of two can vanish.
 _SMALLEST = 1e-150
@@ -130,6 +129,8 @@ def sum_from_values(
 
 def sum_from_z(transposed: bool, tables: Tables, z: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The same from any multiple of z, which is 0 or NaN where no episode ends."""
+    if not z.any():
+        return b
     equation = _Equation(tables)
     dead, own = ~(z > 0), (equation.goal, equation.lane)
     source = (np.divide if transposed else np.multiply)(b, z, dtype=float)

@@ -17,6 +17,10 @@ class Status(enum.IntEnum):
     OUT_OF_PRECISION = 4
 
 
+# The status of a lane that a solver has not finished with. Users never see it.
+RUNNING = -1
+
+
 class ConvergenceError(RuntimeError):
     """A solve has no finite answer, or did not reach one. `status` says which."""
 

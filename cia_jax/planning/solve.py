@@ -52,9 +52,8 @@ def solve(
             Negative is cautious.
         throw: whether a member with no answer raises. If not, and always under a JAX
             transformation, it is NaN and its `converged` is false.
-        tolerance: with no horizon, stop once the error is under this share of the largest value.
-            By default it is 1e-5 in float32 and 1e-9 in float64, and a few more rounds are spent
-            on getting to rounding.
+        tolerance: with no horizon, stop once each state's error is under this share of its scale: the expected
+            discounted sum of the sizes of what it earns. By default only rounding is left.
         max_iterations: with no horizon, the most backups to spend. By default 100,000, or 8 for
             each state if that is more.
 

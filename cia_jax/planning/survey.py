@@ -23,6 +23,8 @@ class Survey(NamedTuple):
     offset: Any
     relative: Any
     """With `offset`, the values to start from. They are −inf where no episode can end."""
+    tie: Any
+    """In a lane that is `solved`, the rounding in the first step of each shortest path."""
     may_rest: Any
     probing: Any
     """States that cannot end might gain for ever. This start is for finding out: they alone take
@@ -40,13 +42,13 @@ def survey(
 ) -> Survey:
     """Surveys the wanted lanes."""
     shape = len(wanted), tables.terminal.shape[-1]
-    value, may_rest = np.zeros(shape), np.zeros(shape, bool)
+    (value, tie), may_rest = np.zeros((2, *shape)), np.zeros(shape, bool)
     probing, solved, free_loops = np.zeros((3, len(wanted)), bool)
     patience = np.nan
     for graph in tables.graphs(wanted, exact):
         lanes, undiscounted = graph.lanes, graph.of_states(tables.leak) == 0
         resting = _resting(graph) & undiscounted if can_rest else np.zeros(graph.end, bool)
-        start, exactly = _shortest_ways(graph, np.flatnonzero(resting))
+        start, exactly, toward = _shortest_ways(graph, np.flatnonzero(resting))
         dead = (start == -np.inf) & ~graph.is_terminal
         probe = may_probe[lanes] & _may_gain(graph, dead & undiscounted)
         in_probe = probe.repeat(graph.n_states)
@@ -67,14 +69,16 @@ def survey(
         )
         probing[lanes], solved[lanes] = probe, exactly & ~probe & graph.by_lane(undiscounted)[:, 0]
         free_loops[lanes] = graph.lanes_with(free[undiscounted[free]])
+        if solved[lanes].any():
+            tie[lanes] = graph.by_lane(_rounding(graph, start, toward)) * solved[lanes, None]
         if not solved[lanes].all() and sparse_lu.band_of(graph.tail, graph.next_state) is not None:
             patience = 0
     parts = split_float64(value, tables.temperature.dtype)
-    return Survey(*parts, may_rest, probing, solved, free_loops, patience)
+    return Survey(*parts, tie, may_rest, probing, solved, free_loops, patience)
 
 
-def _shortest_ways(graph: Graph, resting: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Starting values, and the lanes in which they are the answer."""
+def _shortest_ways(graph: Graph, resting: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Starting values, the lanes in which they are the answer, and each state's next on its way."""
     tail, reward, given = graph.tail, graph.reward, graph.tables
     optimistic = graph.optimistic[tail] if graph.optimistic.any() else np.False_
     if graph.temperature.any() and (
@@ -96,7 +100,7 @@ def _shortest_ways(graph: Graph, resting: np.ndarray) -> tuple[np.ndarray, np.nd
     cost[endings] += best[tail[endings]] - worth
 
     while True:
-        distance = graph.ways_out(usable, cost, resting, best[resting])[0]
+        distance, toward = graph.ways_out(usable, cost, resting, best[resting])
         dead = distance == np.inf
         if (
             not dead[:-1][~graph.is_terminal].any()
@@ -117,7 +121,20 @@ def _shortest_ways(graph: Graph, resting: np.ndarray) -> tuple[np.ndarray, np.nd
         exactly &= ~graph.lanes_with(
             np.r_[odd[~dead[odd]], np.flatnonzero(best > 1e3 * abs(value))]
         )
-    return value, exactly
+    return value, exactly, toward
+
+
+def _rounding(graph: Graph, value: np.ndarray, toward: np.ndarray) -> np.ndarray:
+    """By how much the first step of a shortest path may seem worse than a free loop beside it."""
+    first = np.flatnonzero(graph.head == toward[graph.tail])
+    size, rounding = abs(graph.reward[first]) + abs(graph.last[first]), np.full(graph.end, np.inf)
+    # Of parallel edges, only the best is on the path.
+    worth, best = graph.reward[first] + graph.last[first], np.full(graph.end, -np.inf)
+    np.maximum.at(best, graph.tail[first], worth)
+    on_path = worth == best[graph.tail[first]]
+    rounding[graph.tail[first[on_path]]] = size[on_path]
+    rounding = 8 * np.finfo(graph.tables.temperature.dtype).eps * rounding + 2**-44 * abs(value)
+    return np.where(np.isfinite(rounding), rounding, 0)
 
 
 def _resting(graph: Graph) -> np.ndarray:

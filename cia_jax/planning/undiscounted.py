@@ -16,14 +16,15 @@ from jax import Array, lax
 from ..numerics.fixpoint import settle
 from ..numerics.host import on_host
 from ..numerics.primitives import anywhere
+from ..numerics.softmax import finite_part
 from . import linear, loops
-from . import policy_iteration as newton
 from .backup import Backup
+from .convergence import Convergence, Iterate, concluded
 from .outcome_graph import Tables, by_pair, by_slot
-from .policy_iteration import RUNNING, Lanes, Pace, Progress
+from .policy_iteration import Pace, first_iterate, improved, swept
 from .problem import Method, Problem
 from .residual import Residual, copied, precision
-from .solution import Solution, Status
+from .solution import RUNNING, Solution, Status
 from .survey import Survey, survey
 
 # A lane has not been surveyed, asks to be, is in its probe, asks again after that, or has been.
@@ -32,22 +33,25 @@ _BLIND, _ASKING, _PROBING, _PROBED, _SURVEYED = range(5)
 _BLIND_ROUNDS = 16
 # A damped step moves no value by much more than this many times the largest.
 _LONGEST_STEP = 8
-_MOST_REPAIRS = 256
-# Past this, a closer bound is worth a linear solve.
+# Past this, a closer bound on the number of steps is worth a linear solve.
 _MOST_STEPS_FROM_COSTS = 4e6
 # A look at the loops costs about this many sweeps.
 _INSPECTION = 200
+# After the first number of repairs a lane's goals begin to widen, and after the second it fails.
+_MANY_REPAIRS, _MOST_REPAIRS = 24, 256
 
 
 class _State(NamedTuple):
-    lanes: Lanes
+    """Arrays are `[L]`, or `[S, L]` for resting. See `Survey` for the last three."""
+
+    iterate: Iterate
     pace: Pace
     rounds: Array
     phase: Array
     repairs: Array
-    """`[L]`: how often the policy was found not to end."""
-    may_rest: Array
+    """How often the policy was found not to end, and was given ties that let it."""
     resting: Array
+    may_rest: Array
     solved: Array
     free_loops: Array
 
@@ -55,176 +59,193 @@ class _State(NamedTuple):
 def solve(problem: Problem) -> Solution:
     """Iterates until every lane has converged or failed."""
     backup, method = Backup.of(problem), problem.method
-    lanes, none = Lanes.first(backup, problem), backup.zeros != 0
-    hopeful = method.linear == "dense" or problem.storage.layout is None
-    phase = lanes.stalls + jnp.where(hopeful | (backup.leak > 0), _BLIND, _ASKING)
-    start = _State(
-        lanes, Pace.first(), jnp.int32(0), phase, lanes.stalls, none, none, none[0], none[0]
-    )
+    iterate, none = first_iterate(backup, problem), backup.zeros != 0
+    hopeful, count = method.linear == "dense" or problem.storage.layout is None, iterate.stalls
+    phase = count + jnp.where(hopeful | (backup.leak > 0), _BLIND, _ASKING)
+    start = _State(iterate, Pace.first(), jnp.int32(0), phase, count, none, none, none[0], none[0])
 
     def advance(state: _State) -> _State:
-        asking = (state.phase == _ASKING) | (state.phase == _PROBED)
-        asking &= state.lanes.status == RUNNING
+        asking = state.iterate.running & ((state.phase == _ASKING) | (state.phase == _PROBED))
         restart = functools.partial(_restarted, backup, method, asking)
         return _round(backup, method, lax.cond(anywhere(asking), restart, lambda s: s, state))
 
-    end = lax.while_loop(lambda s: anywhere(s.lanes.status == RUNNING), advance, start)
-    resting = end.resting & (end.lanes.status == Status.CONVERGED)
+    end = lax.while_loop(lambda s: anywhere(s.iterate.running), advance, start)
+    resting = end.resting & (end.iterate.status == Status.CONVERGED)
     patience = jnp.broadcast_to(end.pace.effort.patience, phase.shape)
-    return end.lanes.solution(resting=resting.T, patience=patience)
+    return end.iterate.solution(resting=resting.T, patience=patience)
 
 
 def _restarted(backup: Backup, method: Method, asking: Array, state: _State) -> _State:
     """The lanes that ask start again from the host's survey."""
-    values, flags = backup.zeros.T, asking
+    values, effort = backup.zeros.T, state.pace.effort
     found = on_host(
         functools.partial(survey, backup.exact, method.can_rest),
-        Survey(values, values, state.may_rest.T, flags, flags, flags, state.pace.effort.patience),
+        Survey(values, values, values, state.may_rest.T, asking, asking, asking, effort.patience),
         Tables.of(backup),
         asking,
         state.phase == _ASKING,
     )
-    lanes = Lanes.at_zero(backup, asking)._replace(
-        offset=found.offset.T,
-        relative=found.relative.T,
-        iterations=state.lanes.iterations,
-        # Sums along equal paths differ by the host's own rounding.
-        tie=found.solved * 2**-46 * jnp.abs(found.offset.T),
+    iterate = Iterate.at(found.offset.T, found.relative.T, asking)._replace(
+        iterations=state.iterate.iterations,
+        tie=found.tie.T,
     )
     new = state._replace(
-        lanes=lanes,
+        iterate=iterate,
         phase=jnp.where(found.probing, _PROBING, _SURVEYED).astype(state.phase.dtype),
-        repairs=lanes.stalls,
+        repairs=jnp.zeros_like(state.repairs),
         may_rest=found.may_rest.T,
         solved=found.solved,
         free_loops=found.free_loops,
     )
     new = jax.tree.map(lambda x, y: jnp.where(asking, x, y) if x.ndim else y, new, state)
-    effort = new.pace.effort._replace(patience=jnp.fmin(found.patience, new.pace.effort.patience))
+    effort = effort._replace(patience=jnp.fmin(found.patience, effort.patience))
     return new._replace(pace=new.pace._replace(effort=effort))
 
 
 def _round(backup: Backup, method: Method, state: _State) -> _State:
-    lanes, pace = state.lanes, state.pace
-    running, discounted = lanes.status == RUNNING, backup.leak > 0
-    prec = precision(lanes.tie.dtype)
-    blur = prec * state.free_loops * copied(lanes.offset, lanes.relative)
-    blur = jnp.where(blur > backup.temperature, blur, 0)
-    lanes = lanes._replace(tie=jnp.where(running, jnp.maximum(lanes.tie, blur), lanes.tie))
-    now, resting, rest_gap = _residual(backup, lanes, state.may_rest)
-    leeway = (
-        prec
-        * (state.repairs >= 24)
-        * jnp.minimum(2.0 ** (state.repairs / 2 - 24), 16).astype(blur.dtype)
-    )
-    progress = Progress.of(now, lanes, backup, method, state.free_loops, leeway)
-    settled = running & (progress.settled | state.solved)
-    steps = jnp.where(discounted, 1 / backup.leak, _steps_from_costs(now, lanes))
+    """A Newton step in the lanes that need one, and a bound on the steps in those that have settled."""
+    iterate, pace, discounted = _with_blur(backup, state), state.pace, backup.leak > 0
+    now, resting, rest_gap = _residual(backup, iterate, state.may_rest)
+    near, slight = _convergence(backup, method, state, now)
+    settled = iterate.running & (near.settled | state.solved)
+    steps = jnp.where(discounted, 1 / backup.leak, _steps_from_costs(now, iterate))
     steps = jnp.where(state.solved, jnp.minimum(steps, len(resting)), steps)
-    measuring, stepping = settled & (steps == jnp.inf), running & ~settled & ~progress.broken
+    measuring, stepping = settled & (steps == jnp.inf), iterate.running & ~settled
 
-    change, size = progress.source, jnp.maximum(jnp.abs(lanes.offset), now.terms).max(0)
-    damping = jnp.where(stepping & ~discounted, jnp.abs(change) / (_LONGEST_STEP * size), 0)
+    # One linear solve serves both: its source is the residual, or 1 for each step.
+    size = jnp.maximum(jnp.abs(iterate.offset), now.terms).max(0)
+    damping = jnp.where(stepping & ~discounted, abs(near.source) / (_LONGEST_STEP * size), 0)
     step = linear.inverse(now.chain.stopped(damping), method.linear)(
-        jnp.where(measuring, 1, jnp.where(stepping, change, 0)),
-        jnp.where(measuring, 1, progress.goal) / 4,
-        jnp.where(measuring, 0, progress.forcing),
-        pace.allowance(stepping & progress.slow & lanes.finished),
+        jnp.where(measuring, 1, jnp.where(stepping & ~near.overflowed, near.source, 0)),
+        jnp.where(measuring, 1, near.goal) / 4,
+        jnp.where(measuring, 0, near.forcing),
+        pace.allowance(stepping & near.slow & iterate.finished),
         pace.effort,
         False,
     )
     longest = jnp.abs(step.x).max(0)
-    measured = measuring & _bounds_steps(now, step)
-    steps = jnp.where(measuring, 2 * longest, steps)
+    measured, steps = measuring & _bounds_steps(now, step), jnp.where(measuring, 2 * longest, steps)
 
     # Values that creep up for ever have a residual of about the temperature over the steps.
     creeping = (backup.temperature > 0) & (steps * now.doubt.max(0) > backup.temperature / 8)
-    unsure = measuring & (~measured | creeping)
+    unsure, blind = measuring & (~measured | creeping), state.phase == _BLIND
     overdue = (state.rounds >= 8) & (state.rounds & (state.rounds - 1) == 0)
     suspect = unsure | (stepping & (state.free_loops | overdue | ~(longest <= size)))
-    blind = state.phase == _BLIND
     suspect &= ~discounted & ~blind
     grows, tie = lax.cond(
         anywhere(suspect),
         lambda: _inspected(backup, state, now, resting, rest_gap, suspect),
         lambda: (jnp.zeros_like(suspect), backup.zeros),
     )
-    retry, doomed = tie.sum(0) > 0, tie == jnp.inf
+    trapped = tie.sum(0) > 0
+    repairs = state.repairs + trapped
 
-    lanes = lanes.ending(grows, Status.NO_FINITE_SOLUTION)
-    done = (settled & ~measuring) | (measured & ~retry & ~(blind & unsure))
-    lanes = newton.concluded(lanes, now, progress, done, steps, method)
-    repairs = state.repairs + retry
-    unbounded = unsure & ~retry & step.finished
-    lanes = lanes.ending(
-        progress.broken | unbounded | (repairs > _MOST_REPAIRS), Status.OUT_OF_PRECISION
-    )
-    stepping &= ~retry & (lanes.status == RUNNING)
-    sweep = functools.partial(newton.swept, functools.partial(_sweep, now, lanes, state.may_rest))
+    done = (settled & ~measuring) | (measured & ~trapped & ~(blind & unsure))
+    iterate = iterate.ending(grows, Status.NO_FINITE_SOLUTION)
+    iterate = concluded(iterate, now, near, done, steps, method)
+    unbounded = unsure & ~trapped & step.finished
+    iterate = iterate.ending(unbounded | (repairs > _MOST_REPAIRS), Status.OUT_OF_PRECISION)
+
+    stepping &= ~trapped & iterate.running
+    sweep = functools.partial(swept, functools.partial(_sweep, now, iterate, state.may_rest))
     step = step._replace(effort=step.effort.plus(_INSPECTION * anywhere(suspect)))
-    lanes, pace = newton.improved(
-        lanes, now, progress, step, stepping, pace, method, sweep, state.free_loops
-    )
-    tie = jnp.where(
-        (tie > 0) & ~doomed,
-        jnp.maximum(1.01 * tie + now.rounding + 16 * backup.temperature, 2 * lanes.tie),
-        0,
-    )
-    lanes = lanes._replace(
-        offset=jnp.where(doomed, 0, lanes.offset),
-        relative=jnp.where(doomed, -jnp.inf, lanes.relative),
-        tie=jnp.maximum(lanes.tie, tie),
-    )
-
-    # A probe that found no growth, and a blind attempt that did not succeed, both start again.
-    failed = lanes.status == Status.OUT_OF_PRECISION
-    probed = running & (state.phase == _PROBING) & (failed | (lanes.status == Status.CONVERGED))
-    needs_start = jnp.where(discounted, pace.effort.patience == 0, state.rounds >= _BLIND_ROUNDS)
-    lost = (
-        running
-        & blind
-        & ((failed & ~discounted) | ((needs_start | unsure) & (lanes.status == RUNNING)))
-    )
-    return state._replace(
-        lanes=lanes._replace(status=jnp.where(probed | lost, RUNNING, lanes.status)),
+    iterate, pace = improved(iterate, now, near, step, stepping, pace, method, sweep, slight)
+    new = state._replace(
+        iterate=_repaired(iterate, now, tie),
         pace=pace,
         rounds=state.rounds + 1,
-        phase=jnp.where(probed, _PROBED, jnp.where(lost, _ASKING, state.phase)),
         repairs=repairs,
-        resting=jnp.where(running, resting, state.resting),
+        resting=jnp.where(state.iterate.running, resting, state.resting),
+    )
+    return _next_phase(new, state.iterate.running, discounted, unsure)
+
+
+def _with_blur(backup: Backup, state: _State) -> Iterate:
+    """With neighbours on a free loop tied within their rounding, which would otherwise steer them."""
+    iterate = state.iterate
+    blur = precision(iterate.tie.dtype) * copied(iterate.offset, iterate.relative)
+    applies = iterate.running & state.free_loops & (blur > backup.temperature)
+    return iterate._replace(tie=jnp.where(applies, jnp.maximum(iterate.tie, blur), iterate.tie))
+
+
+def _convergence(
+    backup: Backup, method: Method, state: _State, now: Residual
+) -> tuple[Convergence, Array]:
+    """The lanes' convergence, and the moves `[S, L]` that are too slight to centre on.
+
+    A free loop copies its best value to all of its states, so it would chase each new rounding. In
+    such lanes the centring is held still, which fixes the rounding, and no residual is ignored.
+    """
+    unit, repairs = (
+        precision(now.terms.dtype),
+        jnp.maximum(state.repairs, state.free_loops * state.rounds // 2).astype(now.terms.dtype),
+    )
+    leeway = unit * (repairs >= _MANY_REPAIRS) * jnp.minimum(2 ** (repairs / 2 - _MANY_REPAIRS), 16)
+    near = Convergence.of(now, state.iterate, backup, method, leeway)
+    source = jnp.where(state.free_loops, finite_part(now.change), near.source)
+    slight = 64 * unit * state.free_loops * (jnp.abs(state.iterate.offset) + now.terms)
+    return near._replace(source=source), slight
+
+
+def _repaired(iterate: Iterate, now: Residual, tie: Array) -> Iterate:
+    """With the host's ties for the next round, and −inf where it found no way out."""
+    doomed = tie == jnp.inf
+    # Wide enough for the way out to be likely, and wider each time that it has not been.
+    wide = jnp.maximum(1.01 * tie + now.rounding + 16 * now.centred.temperature, 2 * iterate.tie)
+    return iterate._replace(
+        offset=jnp.where(doomed, 0, iterate.offset),
+        relative=jnp.where(doomed, -jnp.inf, iterate.relative),
+        tie=jnp.where((tie > 0) & ~doomed, wide, iterate.tie),
     )
 
 
-def _residual(backup: Backup, lanes: Lanes, may_rest: Array) -> tuple[Residual, Array, Array]:
-    """The residual of `max(0, backup)` where resting is allowed, who rests, and what it gives up."""
-    now = Residual.of(backup, lanes.offset, lanes.relative, lanes.tie)
-    value, dead = lanes.offset + lanes.relative, lanes.relative == -jnp.inf
+def _next_phase(state: _State, active: Array, discounted: Array, unsure: Array) -> _State:
+    """A probe that found no growth, and a blind attempt that is not succeeding, both start again."""
+    iterate = state.iterate
+    failed = iterate.status == Status.OUT_OF_PRECISION
+    probed = active & (state.phase == _PROBING) & (failed | (iterate.status == Status.CONVERGED))
+    # Under a discount, a start from shortest paths pays only where sweeps have no hope.
+    late = jnp.where(discounted, state.pace.effort.patience == 0, state.rounds > _BLIND_ROUNDS)
+    lost = (failed & ~discounted) | (iterate.running & (late | unsure))
+    lost &= active & (state.phase == _BLIND)
+    return state._replace(
+        iterate=iterate._replace(status=jnp.where(probed | lost, RUNNING, iterate.status)),
+        phase=jnp.where(probed, _PROBED, jnp.where(lost, _ASKING, state.phase)),
+    )
+
+
+def _residual(backup: Backup, iterate: Iterate, may_rest: Array) -> tuple[Residual, Array, Array]:
+    """The residual of `max(0, backup)` where resting is allowed, who rests, and at what loss."""
+    now = Residual.of(backup, iterate.offset, iterate.relative, iterate.tie)
+    value, dead = iterate.offset + iterate.relative, iterate.relative == -jnp.inf
     rest_gap = jnp.where(may_rest, value + now.change, jnp.inf)
-    resting = rest_gap <= _indifference(now, lanes)
+    resting = rest_gap <= _indifference(now, iterate)
     return now.stopped(resting | dead, jnp.where(dead, 0, -value)), resting, rest_gap
 
 
-def _sweep(now: Residual, lanes: Lanes, may_rest: Array, relative: Array) -> Array:
+def _sweep(now: Residual, iterate: Iterate, may_rest: Array, relative: Array) -> Array:
     """`max(0, backup)` where resting is allowed. A state that cannot end stays at −inf."""
     ahead = now.centred.for_loops().sweep(relative, precise=True)
-    rests = may_rest & (lanes.offset + ahead <= _indifference(now, lanes))
-    return jnp.where(lanes.relative == -jnp.inf, -jnp.inf, jnp.where(rests, -lanes.offset, ahead))
+    rests = may_rest & (iterate.offset + ahead <= _indifference(now, iterate))
+    return jnp.where(
+        iterate.relative == -jnp.inf, -jnp.inf, jnp.where(rests, -iterate.offset, ahead)
+    )
 
 
-def _indifference(now: Residual, lanes: Lanes) -> Array:
+def _indifference(now: Residual, iterate: Iterate) -> Array:
     """What going on must be worth to beat resting."""
-    return jnp.maximum(lanes.tie, 4 * now.rounding)
+    return jnp.maximum(iterate.tie, 4 * now.rounding)
 
 
-def _steps_from_costs(now: Residual, lanes: Lanes) -> Array:
+def _steps_from_costs(now: Residual, iterate: Iterate) -> Array:
     """A bound on the expected number of steps if every step costs something, and +inf if not.
 
     Values then rise at each step, and can do so only as often as their range allows.
     """
-    acting, alive = now.chain.leak < 1, lanes.relative > -jnp.inf
-    top = jnp.where(alive, lanes.offset, -jnp.inf).max(0)
-    below = jnp.where(alive, top - lanes.offset, 0)
-    rise = now.chain.leak * top - now.chain.drop(lanes.offset)[0] - 4 * now.doubt
+    acting, alive = now.chain.leak < 1, iterate.relative > -jnp.inf
+    top = jnp.maximum(iterate.offset.max(0), 0)
+    below = jnp.where(alive, top - iterate.offset, 0)
+    rise = -now.chain.drop(iterate.offset)[0] - 4 * now.doubt
     steps = 2 + 2 * below.max(0) / jnp.maximum(jnp.where(acting, rise, jnp.inf).min(0), 0)
     return jnp.where(steps < _MOST_STEPS_FROM_COSTS, steps, jnp.inf)
 
@@ -239,7 +260,7 @@ def _inspected(
     backup: Backup, state: _State, now: Residual, resting: Array, rest_gap: Array, wanted: Array
 ) -> tuple[Array, Array]:
     """The lanes that grow for ever, and the ties that let all episodes end: +inf where none can."""
-    storage, relative = backup.transitions.storage, state.lanes.relative
+    storage, relative = backup.transitions.storage, state.iterate.relative
     believed, ahead = now.chain.transitions.probability, now.choice.q
     onward = jax.tree.map(jnp.zeros_like, believed)
     if backup.exact:
@@ -249,7 +270,7 @@ def _inspected(
         policy=by_pair(now.choice.policy),
         believed=by_slot(storage, believed),
         worth=by_slot(storage, worth),
-        value=(state.lanes.offset + relative).T,
+        value=(state.iterate.offset + relative).T,
         resting=resting.T,
         rest_gap=rest_gap.T,
         probing=state.phase == _PROBING,

@@ -90,6 +90,6 @@ def test_running_out_of_iterations_is_told_from_divergence():
 
 
 def test_what_float32_cannot_resolve_suggests_float64():
-    mdp = cia.MDP.from_dense(np.eye(2)[::-1, None], [[1.0], [-1.0]])
+    mdp = cia.MDP.from_dense(np.eye(2)[::-1, None], [[1.0], [-2.0]])
     with pytest.raises(cia.ConvergenceError, match="float64"):
         cia.solve(mdp, discount=1 - 1e-10)
