@@ -47,7 +47,7 @@ class MDP:
     outcome_axes: tuple[tuple[str, int], ...] = static()
     schedule: Schedule | None = None
     can_rest: bool = static(default=True)
-    """Whether, with no discount, resting for ever counts as an end where no other can be reached."""
+    """With no discount, whether resting for ever is an end where no other can be reached."""
 
     @classmethod
     def from_dense(

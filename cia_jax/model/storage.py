@@ -188,8 +188,9 @@ class Storage:
         best = largest(preference)
         rows, shares = self.next_state()[0], weights[0]
         for wish, to, weight in list(zip(preference, self.next_state(), weights, strict=True))[1:]:
-            rows = each(functools.partial(jnp.where, (wish == best)[..., 0]), to, rows)
-            shares = each(functools.partial(jnp.where, wish == best), weight, shares)
+            chosen = wish == best
+            rows = [jnp.where(chosen[..., 0], *x) for x in zip(to, rows, strict=True)]
+            shares = [jnp.where(chosen, *x) for x in zip(weight, shares, strict=True)]
         return lambda x: total(each(lambda w, row: w[0] * take(x, row[0]), shares, rows))
 
     def matrix(self, weights: Outcomes) -> Array:

@@ -78,7 +78,7 @@ class Transitions:
         return dataclasses.replace(self, onward=ended)
 
     def mixed(self, shares: Array) -> Self:
-        """Dense dynamics with a single action, which takes the others in these shares `[A, S, L]`."""
+        """Dense dynamics with one action, which takes the others in shares `[A, S, L]`."""
         if self.dense is None:
             mix = (self.storage.join(self.onward)[0] * shares).sum(1)
         else:

@@ -117,7 +117,7 @@ def _for_many_columns(data: bytes, indices: bytes, starts: bytes) -> Callable:
     from scipy.sparse import csr_array, diags_array, eye_array
 
     parts = np.frombuffer(data), *(np.frombuffer(x, np.int32) for x in (indices, starts))
-    size = len(parts[2]) - 1
+    size = len(starts) // 4 - 1
     factors = _factors((eye_array(size) - csr_array(parts, (size, size))).tocsc())
     if factors is None or (factors.perm_r != factors.perm_c).any():
         return lambda b, transposed=False: np.full(b.shape, np.nan)

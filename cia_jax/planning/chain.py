@@ -42,7 +42,7 @@ class Chain:
         return dataclasses.replace(self, flow=flow, leak=self.leak + chance * (1 - self.leak))
 
     def merged(self) -> Self:
-        """The same chain. A dense one is summed over its actions, for work on each of its entries."""
+        """The same chain. A dense one is summed over its actions, for work on each entry."""
         dynamics = self.transitions
         if dynamics.storage.layout is not None:
             return self

@@ -19,7 +19,7 @@ _LOOSEST_TOLERANCE = 1e-3
 
 
 class Iterate(NamedTuple):
-    """The values so far and their history, `[S, L]` or `[L]`. A lane freezes once it has a status."""
+    """The values so far and their history, `[S, L]` or `[L]`. A status freezes a lane."""
 
     offset: Array
     relative: Array

@@ -17,7 +17,7 @@ from .problem import Problem
 UNROLLED_WORK = 2**16
 # With no horizon only the few kernels of the inner loops are unrolled, which pays sooner.
 LARGE_WORK = 2**13
-# A group of lanes has at least this many outcomes, or starting its kernels would be the larger cost.
+# A group of lanes has at least this many outcomes, or starting its kernels would cost more.
 _GROUP_WORK = 2**18
 
 
@@ -27,22 +27,20 @@ def batch_shape(problem: Problem, *tables: Any) -> tuple[int, ...]:
     return np.broadcast_shapes(*(x.shape[: problem.batch_rank] for x in leaves))
 
 
-def over_lanes(kernel: Callable, problem: Problem, *tables: Any, shared: Any = None) -> Any:
+def over_lanes(kernel: Callable, problem: Problem, *tables: Any) -> Any:
     """`kernel(problem, *tables)`, with the batch axes of every array flattened into one.
 
     The kernel sees a leading axis of L lanes, or of 1 on an array that they share. The temperature
     always has L. Axes along which dense probabilities vary are mapped outside the lanes, so that
-    each model is one matrix product over all of its lanes. `shared`, if given, has no batch axes
-    and is passed last.
+    each model is one matrix product over all of its lanes.
     """
 
-    def local(unbatched: tuple, batched: tuple) -> Any:
-        (storage, shared), (arrays, tables) = unbatched, batched
-        run = kernel if shared is None else lambda *operands: kernel(*operands, shared)
-        return _folded(run, dataclasses.replace(problem, storage=storage, arrays=arrays), tables)
+    def local(storage: Any, batched: tuple) -> Any:
+        arrays, tables = batched
+        return _folded(kernel, dataclasses.replace(problem, storage=storage, arrays=arrays), tables)
 
     shape = batch_shape(problem, *tables)
-    return on_each_device(local, (problem.storage, shared), (problem.arrays, tables), shape)
+    return on_each_device(local, problem.storage, (problem.arrays, tables), shape)
 
 
 def in_groups(kernel: Callable, problem: Problem, *tables: Any) -> Any:
@@ -50,7 +48,7 @@ def in_groups(kernel: Callable, problem: Problem, *tables: Any) -> Any:
 
     On a CPU, large sparse problems are taken a few lanes at a time. Quick lanes then wait only for
     their own group, and the width is one for which XLA emits vector code: 12 lanes would otherwise
-    take five times as long as 16.
+    take five times as long as 16. Dense factors are made in groups that bound their memory.
     """
     n_lanes, storage = len(problem.arrays.temperature), problem.storage
     if jax.typeof(problem.arrays.temperature).sharding.mesh.auto_axes or storage.schedule:

@@ -71,9 +71,10 @@ def inverse(chain: Chain, method: str, greedy: Array | None = None) -> Callable:
     """A function `(b, goal, reduction, budget, effort, transposed) -> Attempt`.
 
     Its middle arguments are those of `iterate`, and direct methods ignore them. If `greedy` is
-    true, sweeps follow only the likeliest action, which is enough for a Newton step at temperature 0.
+    true, sweeps follow only the likeliest action, which serves a Newton step at temperature 0.
     """
-    storage, direct = chain.transitions.storage, None
+    storage = chain.transitions.storage
+    direct: Callable | None = None
     if method == "dense":
         whole = chain.merged()
         factors = dense_lu.factorised(

@@ -106,7 +106,7 @@ def in_range(problem: Problem, solution: Solution) -> Array:
 
 
 def tangent(problem: Problem, d_problem: Problem, solution: Solution, wanted: Array) -> Array:
-    """The change in the values `[L, S]`, for a solution that is `in_range`. It is 0 unless `wanted`.
+    """The change in the values `[L, S]` of a solution that is `in_range`, or 0 unless `wanted`.
 
     In z the weights are the same in every lane, so no table of actions for each goal is needed.
     """

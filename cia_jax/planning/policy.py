@@ -82,12 +82,11 @@ def _solve(believed: bool, transposed: bool, plan: tuple[Problem, Solution], b: 
         return _turned(sums.refined(chain, problem.method, patience, _turned(b), transposed))
 
     def general() -> Sum:
-        x = _turned(in_groups(refined, problem, solution, _turned(b)))
-        return x._replace(scale=jax.tree.map(jnp.zeros_like, b.scale))
+        return _turned(in_groups(refined, problem, solution, _turned(b)))._replace(scale=b.scale)
 
     def shared() -> Sum:
         x = many_goals.sum_along_chains(problem, solution, b.rest, transposed)
-        return jax.tree.map(jnp.zeros_like, b)._replace(rest=x)
+        return b._replace(rest=x, level=jnp.zeros_like(b.level))
 
     # The real dynamics of the exact backup are not the ones that its goals share.
     if solution.shared is None or not (believed or problem.method.backup == "soft"):

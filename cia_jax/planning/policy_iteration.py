@@ -44,7 +44,7 @@ class Pace(NamedTuple):
         return cls(jnp.int32(2 * _FEWEST_SWEEPS), jnp.int32(24), linear.Effort.none())
 
     def allowance(self, moving: Array) -> Array:
-        """The sweeps for this round's linear solve: few, while some lane's policy is still moving."""
+        """The sweeps for this round's linear solve: few, while some policy is still moving."""
         few = jnp.minimum(self.budget, 16 + self.sweeps // 2)
         return jnp.where(anywhere(moving), few, self.budget)
 
@@ -96,7 +96,7 @@ def solve(problem: Problem) -> Solution:
 
 
 def _is_greedy(backup: Backup, method: Method) -> Array | None:
-    """Whether there is one lane, at temperature 0, or None where knowing that would save nothing."""
+    """Whether there is one lane, at temperature 0, or None where that would save nothing."""
     storage = backup.for_loops().transitions.storage
     pays = method.linear != "dense" and storage.by_term and storage.n_actions > 1
     return backup.temperature[0] == 0 if pays and len(backup.temperature) == 1 else None

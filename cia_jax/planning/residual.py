@@ -1,5 +1,6 @@
 """How far a guess is from the stationary values, and how much of that is rounding."""
 
+import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -90,7 +91,7 @@ class Residual(NamedTuple):
 
 
 def _earned_by(tied: Backup, dynamics: Transitions, choice: Choice, relative: Array) -> Array:
-    """The backup of a policy that counts near ties as ties, at what its choices are really worth."""
+    """The backup of a policy that counts near ties as ties, at its choices' real worth."""
     value = tied.bound(relative, choice)
     if not tied.exact:
         return value
@@ -127,4 +128,5 @@ def _sizes(
         reach = 1 / jnp.abs(backup.risk)
         bent = jax.tree.map(lambda p, x: (p > 0) & (reach < 2 * abs(x)), real, centred.payoff)
         others.append(storage.add_up(jax.tree.map(lambda x: jnp.where(x, reach, 0), bent)))
-    return each(lambda *x: sum(x), *earned), each(lambda *x: sum(x), *others)
+    add = functools.partial(each, jnp.add)
+    return functools.reduce(add, earned), functools.reduce(add, others)

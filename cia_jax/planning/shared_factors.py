@@ -68,7 +68,8 @@ def solve(exact: bool, tables: Tables) -> tuple[Any, ...]:
     if not certain or tables.leak.any() or not tables.temperature[0]:
         return 0, 0, RUNNING, np.inf
     equation = _Equation(tables)
-    cost = sparse_lu.cost_and_depth(*equation.matrix.nonzero(), equation.size)[0]
+    tail, head = equation.matrix.nonzero()
+    cost = sparse_lu.cost_and_depth(tail, head, equation.size)[0]
     if not equation.in_range or cost > _GENERAL_NANOSECONDS * n_lanes * len(tables.pair):
         return 0, 0, RUNNING, np.inf
 

@@ -52,8 +52,9 @@ def solve(
             Negative is cautious.
         throw: whether a member with no answer raises. If not, and always under a JAX
             transformation, it is NaN and its `converged` is false.
-        tolerance: with no horizon, stop once each state's error is under this share of its scale: the expected
-            discounted sum of the sizes of what it earns. By default only rounding is left.
+        tolerance: with no horizon, stop once each state's error is under this share of its
+            scale: the expected discounted sum of the sizes of what it earns. By default only
+            rounding is left.
         max_iterations: with no horizon, the most backups to spend. By default 100,000, or 8 for
             each state if that is more.
 

@@ -1,9 +1,9 @@
 """Sums along a chain: returns, visits and derivatives, accurate at each state on its own scale."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -42,19 +42,24 @@ def expected_sum(
 ) -> Sum:
     """`Σ Pᵗ b`, differentiable to any order. `solve` is `refined` or stands for it."""
 
-    def product(x: Sum) -> Sum:
-        nothing = jax.tree.map(jnp.zeros_like, x)
-        return nothing._replace(rest=chain.drop(x.rest)[0] + chain.leak * x.level)
+    # As one array, since jax 0.10 cannot differentiate a right-hand side with a constant leaf.
+    def packed(rest: Array, level: Array) -> Array:
+        return jnp.concatenate([rest, level[None], *[jnp.zeros_like(rest)] * (scale is not None)])
+
+    def product(x: Array) -> Array:
+        return packed(chain.drop(x[:size])[0] + chain.leak * x[size], jnp.zeros_like(x[size]))
+
+    def solver(transposed: bool, _: Callable, b: Array) -> Array:
+        own = None if scale is None or transposed else b[size + 1 :]
+        return packed(*solve(Sum(b[:size], b[size], own), transposed)[:2])
 
     # The scale travels with b, so that a derivative's own solve gets none.
-    return lax.custom_linear_solve(
-        product,
-        Sum(b, jnp.zeros_like(b[0]), lax.stop_gradient(scale)),
-        solve=lambda _, b: solve(b, False),
-        transpose_solve=lambda _, b: solve(
-            b._replace(scale=jax.tree.map(jnp.zeros_like, b.scale)), True
-        ),
+    size, solvers = len(b), (functools.partial(solver, way) for way in (False, True))
+    extra = [] if scale is None else [lax.stop_gradient(scale)]
+    x = lax.custom_linear_solve(
+        product, jnp.concatenate([b, jnp.zeros_like(b[:1]), *extra]), *solvers
     )
+    return Sum(x[:size], x[size])
 
 
 class _Refinement(NamedTuple):
@@ -70,18 +75,20 @@ class _Refinement(NamedTuple):
     effort: linear.Effort
 
 
-def refined(chain: Chain, method: Method, patience: Array, given: Sum, transposed: bool) -> Sum:
+def refined(
+    chain: Chain, method: Method, patience: Array | float, given: Sum, transposed: bool
+) -> Sum:
     """Solves `(I − P) x = b` or its transpose. A lane that cannot be resolved is NaN.
 
     Transposed, `given.level` is the sum of `given.rest`, known to more digits.
     """
     b, schedule = given.rest, chain.transitions.storage.schedule
     attempt, limits = linear.inverse(chain, method.linear), jnp.finfo(b.dtype)
-    zero, effort, tolerance = jnp.zeros_like(b), linear.Effort.none(patience), precision(b.dtype)
+    zero, effort = jnp.zeros_like(b), linear.Effort.none(patience)
     if schedule is not None and schedule.shallow:
         return Sum(attempt(b, zero, 0, 0, effort, transposed).x, zero[0])
-    if method.linear != "dense":
-        tolerance *= 4
+    # Another pass costs little with dense factors, so they go on a little further.
+    tolerance: Array | float = precision(b.dtype) * (1 if method.linear == "dense" else 4)
     if transposed:
         tolerance *= jnp.maximum(chain.leak.min(0), 1 / _LONGEST)
 

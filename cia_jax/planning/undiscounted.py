@@ -103,7 +103,7 @@ def _restarted(backup: Backup, method: Method, asking: Array, state: _State) -> 
 
 
 def _round(backup: Backup, method: Method, state: _State) -> _State:
-    """A Newton step in the lanes that need one, and a bound on the steps in those that have settled."""
+    """A Newton step in the lanes that need one, and a bound on the steps in the settled ones."""
     iterate, pace, discounted = _with_blur(backup, state), state.pace, backup.leak > 0
     now, resting, rest_gap = _residual(backup, iterate, state.may_rest)
     near, slight = _convergence(backup, method, state, now)
@@ -161,7 +161,7 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
 
 
 def _with_blur(backup: Backup, state: _State) -> Iterate:
-    """With neighbours on a free loop tied within their rounding, which would otherwise steer them."""
+    """With neighbours on a free loop tied within their rounding, lest it steer them."""
     iterate = state.iterate
     blur = precision(iterate.tie.dtype) * copied(iterate.offset, iterate.relative)
     applies = iterate.running & state.free_loops & (blur > backup.temperature)
@@ -200,7 +200,7 @@ def _repaired(iterate: Iterate, now: Residual, tie: Array) -> Iterate:
 
 
 def _next_phase(state: _State, active: Array, discounted: Array, unsure: Array) -> _State:
-    """A probe that found no growth, and a blind attempt that is not succeeding, both start again."""
+    """A probe that found no growth, and a blind attempt that is failing, both start again."""
     iterate = state.iterate
     failed = iterate.status == Status.OUT_OF_PRECISION
     probed = active & (state.phase == _PROBING) & (failed | (iterate.status == Status.CONVERGED))
