@@ -349,17 +349,19 @@ class Backup:
 
         The best policy makes it tight, so it has V's derivative, even among ties at β = 0.
         """
-        log_weight: list = (
-            [0.0] * len(choice.q) if self.weight is None else each(jnp.log, self.weight)
-        )
-        shared = 0.0 if self.count is None else jnp.log(self.count)
+        q = self.action_values(value)
+        mean = total(each(lambda p, q: p * finite_part(q), choice.policy, q))
+        acting = mean + self.temperature * self.bonus(choice)
+        return jnp.where(self.terminal, finite_part(self.terminal_value), acting)
 
-        def term(q: Array, policy: Array, log_policy: Array, log_weight: Array) -> Array:
-            surprise = log_weight - shared - finite_part(log_policy)
-            return policy * (finite_part(q) + self.temperature * surprise)
-
-        terms = each(term, self.action_values(value), choice.policy, choice.log_policy, log_weight)
-        return jnp.where(self.terminal, finite_part(self.terminal_value), total(terms))
+    def bonus(self, choice: Choice) -> Array:
+        """`−KL(policy ‖ w)`, which under the counting prior is the entropy."""
+        surprise = [-finite_part(log) for log in choice.log_policy]
+        if self.weight is not None:
+            surprise = each(lambda x, weight: x + jnp.log(weight), surprise, self.weight)
+        if self.count is not None:
+            surprise = [x - jnp.log(self.count) for x in surprise]
+        return total(each(jnp.multiply, choice.policy, surprise))
 
     def believed(self, value: Array) -> Transitions:
         """The dynamics as the backup weighs them: each outcome by Q's derivative in its value."""

@@ -60,7 +60,7 @@ class Residual(NamedTuple):
             for sizes in _sizes(backup, centred, dynamics, offset)
         )
         # Nothing smaller than this last term keeps its digits.
-        earned += backup.temperature * choice.entropy + 4 * limits.tiny / limits.eps
+        earned += backup.temperature * abs(backup.bonus(choice)) + 4 * limits.tiny / limits.eps
         earned += jnp.where(backup.terminal, jnp.abs(offset), 0)
         change = jnp.where(relative > -jnp.inf, backed_up - relative, 0)
         terms = earned + shifts + copied(offset, relative)
@@ -112,18 +112,18 @@ def _sizes(
     earned = [[jnp.abs(finite_part(r)) for r in backup.reward]]
     if backup.payoff is not None:
         earned.append(mean_size(dynamics.probability, backup.payoff))
-    if backup.weight is not None:
-        earned.append([temperature * jnp.abs(jnp.log(w)) for w in backup.weight])
-    if backup.count is not None:
-        earned.append([temperature * jnp.log(backup.count)] * len(backup.reward))
 
     others = [[jnp.abs((backup.leak + lost) * offset) for lost in dynamics.shortfall]]
     if (rise := backup.rise(offset)) is not None:
         others.append(mean_size(dynamics.onward, rise))
-    # A soft maximum over outcomes rounds in proportion to its own temperature.
-    real = backup.transitions.probability
+    # A soft mean, over actions or over outcomes, rounds in proportion to its own temperature.
+    real, unit = backup.transitions.probability, temperature / 4
+    if backup.weight is not None:
+        others.append([unit * jnp.abs(jnp.log(w)) for w in backup.weight])
+    if backup.count is not None:
+        others.append([unit * jnp.log(backup.count)] * len(backup.reward))
     if backup.exact:
-        others.append(storage.add_up(jax.tree.map(lambda p: temperature * p * (p < 1), real)))
+        others.append(storage.add_up(jax.tree.map(lambda p: unit * p * (p < 1), real)))
     elif backup.risk is not None and centred.payoff is not None:
         reach = 1 / jnp.abs(backup.risk)
         bent = jax.tree.map(lambda p, x: (p > 0) & (reach < 2 * abs(x)), real, centred.payoff)

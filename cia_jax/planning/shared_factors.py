@@ -102,7 +102,9 @@ def solve(exact: bool, tables: Tables) -> tuple[Any, ...]:
     sound[equation.lane[others != 2]] = False
     value = np.where(terminal, last, peak + equation.temperature * np.log(z))
     status = np.where(sound, Status.CONVERGED, RUNNING)
-    return *split_float64(value, tables.temperature.dtype), status, equation.temperature * error
+    dtype, largest = tables.temperature.dtype, np.where(z > 0, abs(value), 0).max(0)
+    error = equation.temperature * error + np.finfo(dtype).eps * largest
+    return *split_float64(value, dtype), status, error
 
 
 def _growing(equation: _Equation, guess: np.ndarray, n_lanes: int) -> np.ndarray:

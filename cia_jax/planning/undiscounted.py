@@ -39,6 +39,7 @@ _MOST_STEPS_FROM_COSTS = 4e6
 _INSPECTION = 200
 # After the first number of repairs a lane's goals begin to widen, and after the second it fails.
 _MANY_REPAIRS, _MOST_REPAIRS = 24, 256
+_MOST_WIDENINGS = 3
 
 
 class _State(NamedTuple):
@@ -50,6 +51,8 @@ class _State(NamedTuple):
     phase: Array
     repairs: Array
     """How often the policy was found not to end, and was given ties that let it."""
+    widenings: Array
+    """How often its episodes were too long to vouch for, and its ties were widened."""
     resting: Array
     may_rest: Array
     solved: Array
@@ -62,7 +65,9 @@ def solve(problem: Problem) -> Solution:
     iterate, none = first_iterate(backup, problem), backup.zeros != 0
     hopeful, count = method.linear == "dense" or problem.storage.layout is None, iterate.stalls
     phase = count + jnp.where(hopeful | (backup.leak > 0), _BLIND, _ASKING)
-    start = _State(iterate, Pace.first(), jnp.int32(0), phase, count, none, none, none[0], none[0])
+    start = _State(
+        iterate, Pace.first(), jnp.int32(0), phase, count, count, none, none, none[0], none[0]
+    )
 
     def advance(state: _State) -> _State:
         asking = state.iterate.running & ((state.phase == _ASKING) | (state.phase == _PROBED))
@@ -161,9 +166,14 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
 
 
 def _with_blur(backup: Backup, state: _State) -> Iterate:
-    """With neighbours on a free loop tied within their rounding, lest it steer them."""
+    """With neighbours on a free loop tied within their rounding, lest it steer them.
+
+    The very best policy may dawdle for ever to save less than a rounding of its value. Once it has
+    been found to, ties reach 1, 4 and then 16 such roundings.
+    """
     iterate = state.iterate
-    blur = precision(iterate.tie.dtype) * copied(iterate.offset, iterate.relative)
+    unit, wider = precision(iterate.tie.dtype), (state.widenings > 0) * (1 << 2 * state.widenings)
+    blur = unit * (copied(iterate.offset, iterate.relative) + wider * abs(iterate.offset) / 16)
     applies = iterate.running & state.free_loops & (blur > backup.temperature)
     return iterate._replace(tie=jnp.where(applies, jnp.maximum(iterate.tie, blur), iterate.tie))
 
@@ -200,7 +210,10 @@ def _repaired(iterate: Iterate, now: Residual, tie: Array) -> Iterate:
 
 
 def _next_phase(state: _State, active: Array, discounted: Array, unsure: Array) -> _State:
-    """A probe that found no growth, and a blind attempt that is failing, both start again."""
+    """A probe that found no growth, and a blind attempt that is failing, both start again.
+
+    A lane with free loops that is out of precision goes on with wider ties.
+    """
     iterate = state.iterate
     failed = iterate.status == Status.OUT_OF_PRECISION
     probed = active & (state.phase == _PROBING) & (failed | (iterate.status == Status.CONVERGED))
@@ -208,8 +221,12 @@ def _next_phase(state: _State, active: Array, discounted: Array, unsure: Array) 
     late = jnp.where(discounted, state.pace.effort.patience == 0, state.rounds > _BLIND_ROUNDS)
     lost = (failed & ~discounted) | (iterate.running & (late | unsure))
     lost &= active & (state.phase == _BLIND)
+    widened = active & failed & state.free_loops & (state.phase == _SURVEYED)
+    widened &= state.widenings < _MOST_WIDENINGS
+    status = jnp.where(probed | lost | widened, RUNNING, iterate.status)
     return state._replace(
-        iterate=iterate._replace(status=jnp.where(probed | lost, RUNNING, iterate.status)),
+        iterate=iterate._replace(status=status, singular=iterate.singular * ~widened),
+        widenings=state.widenings + widened,
         phase=jnp.where(probed, _PROBED, jnp.where(lost, _ASKING, state.phase)),
     )
 
