@@ -15,7 +15,7 @@ from .residual import MOST_COPIED, Residual, precision
 from .solution import RUNNING, Solution, Status
 
 # Where rounding allows no better, this share of a state's scale passes as its error.
-_LOOSEST_TOLERANCE = 1e-3
+LOOSEST_TOLERANCE = 1e-3
 
 
 class Iterate(NamedTuple):
@@ -150,7 +150,7 @@ def concluded(
         doubt / now.earned, rounding / now.terms, beyond, now.doubt
     )
     share = by_terms * (1 + jnp.sqrt(steps) + MOST_COPIED * steps) + by_value * steps
-    resolved = jnp.fmin(by_step, share) <= max(_LOOSEST_TOLERANCE, method.tolerance or 0)
+    resolved = jnp.fmin(by_step, share) <= max(LOOSEST_TOLERANCE, method.tolerance or 0)
     # Any longer, and the length could rest on a probability that was too small to store.
     resolved &= steps < jnp.finfo(doubt.dtype).tiny ** -0.5
     iterate = iterate._replace(

@@ -19,7 +19,7 @@ from ..numerics.primitives import anywhere
 from ..numerics.softmax import finite_part
 from . import linear, loops
 from .backup import Backup
-from .convergence import Convergence, Iterate, concluded
+from .convergence import LOOSEST_TOLERANCE, Convergence, Iterate, concluded
 from .outcome_graph import Tables, by_pair, by_slot
 from .policy_iteration import Pace, first_iterate, improved, swept
 from .problem import Method, Problem
@@ -39,7 +39,7 @@ _MOST_STEPS_FROM_COSTS = 4e6
 _INSPECTION = 200
 # After the first number of repairs a lane's goals begin to widen, and after the second it fails.
 _MANY_REPAIRS, _MOST_REPAIRS = 24, 256
-_MOST_WIDENINGS = 3
+_MOST_WIDENINGS = 6
 
 
 class _State(NamedTuple):
@@ -112,18 +112,21 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
     iterate, pace, discounted = _with_blur(backup, state), state.pace, backup.leak > 0
     now, resting, rest_gap = _residual(backup, iterate, state.may_rest)
     near, slight = _convergence(backup, method, state, now)
-    settled = iterate.running & (near.settled | state.solved)
+    checking = iterate.running & (state.widenings > 0)
+    settled = iterate.running & ~checking & (near.settled | state.solved)
     steps = jnp.where(discounted, 1 / backup.leak, _steps_from_costs(now, iterate))
     steps = jnp.where(state.solved, jnp.minimum(steps, len(resting)), steps)
     measuring, stepping = settled & (steps == jnp.inf), iterate.running & ~settled
 
     # One linear solve serves both: its source is the residual, or 1 for each step.
     size = jnp.maximum(jnp.abs(iterate.offset), now.terms).max(0)
-    damping = jnp.where(stepping & ~discounted, abs(near.source) / (_LONGEST_STEP * size), 0)
+    damping = jnp.where(
+        stepping & ~checking & ~discounted, abs(near.source) / (_LONGEST_STEP * size), 0
+    )
     step = linear.inverse(now.chain.stopped(damping), method.linear)(
         jnp.where(measuring, 1, jnp.where(stepping & ~near.overflowed, near.source, 0)),
         jnp.where(measuring, 1, near.goal) / 4,
-        jnp.where(measuring, 0, near.forcing),
+        jnp.where(measuring | checking, 0, near.forcing),
         pace.allowance(stepping & near.slow & iterate.finished),
         pace.effort,
         False,
@@ -150,8 +153,9 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
     iterate = concluded(iterate, now, near, done, steps, method)
     unbounded = unsure & ~trapped & step.finished
     iterate = iterate.ending(unbounded | (repairs > _MOST_REPAIRS), Status.OUT_OF_PRECISION)
+    iterate = _checked(iterate, now, step, checking & ~trapped & step.finished)
 
-    stepping &= ~trapped & iterate.running
+    stepping &= ~trapped & ~checking & iterate.running
     sweep = functools.partial(swept, functools.partial(_sweep, now, iterate, state.may_rest))
     step = step._replace(effort=step.effort.plus(_INSPECTION * anywhere(suspect)))
     iterate, pace = improved(iterate, now, near, step, stepping, pace, method, sweep, slight)
@@ -162,14 +166,14 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
         repairs=repairs,
         resting=jnp.where(state.iterate.running, resting, state.resting),
     )
-    return _next_phase(new, state.iterate.running, discounted, unsure)
+    return _next_phase(new, state.iterate.running, discounted, unsure, settled | checking)
 
 
 def _with_blur(backup: Backup, state: _State) -> Iterate:
     """With neighbours on a free loop tied within their rounding, lest it steer them.
 
     The very best policy may dawdle for ever to save less than a rounding of its value. Once it has
-    been found to, ties reach 1, 4 and then 16 such roundings.
+    been found to, ties reach 1, 4, 16 and more such roundings.
     """
     iterate = state.iterate
     unit, wider = precision(iterate.tie.dtype), (state.widenings > 0) * (1 << 2 * state.widenings)
@@ -197,6 +201,18 @@ def _convergence(
     return near._replace(source=source), slight
 
 
+def _checked(iterate: Iterate, now: Residual, step: linear.Attempt, lanes: Array) -> Iterate:
+    """Ends the lanes with widened ties, whose step is what that policy earns less the value.
+
+    No backup improves the value, so it stands if a policy that ends earns nearly as much.
+    """
+    loss = jnp.abs(step.x)
+    beyond = jnp.maximum(loss - LOOSEST_TOLERANCE * (abs(iterate.offset) + now.terms), 0).sum(0)
+    iterate = iterate._replace(error=jnp.where(lanes, 2 * loss.max(0), iterate.error))
+    iterate = iterate.ending(lanes & (beyond == 0) & ~(step.host_error > 0.1), Status.CONVERGED)
+    return iterate.ending(lanes, Status.OUT_OF_PRECISION)
+
+
 def _repaired(iterate: Iterate, now: Residual, tie: Array) -> Iterate:
     """With the host's ties for the next round, and −inf where it found no way out."""
     doomed = tie == jnp.inf
@@ -209,10 +225,12 @@ def _repaired(iterate: Iterate, now: Residual, tie: Array) -> Iterate:
     )
 
 
-def _next_phase(state: _State, active: Array, discounted: Array, unsure: Array) -> _State:
+def _next_phase(
+    state: _State, active: Array, discounted: Array, unsure: Array, settled: Array
+) -> _State:
     """A probe that found no growth, and a blind attempt that is failing, both start again.
 
-    A lane with free loops that is out of precision goes on with wider ties.
+    A settled lane with free loops whose steps were too many is checked with wider ties.
     """
     iterate = state.iterate
     failed = iterate.status == Status.OUT_OF_PRECISION
@@ -221,11 +239,11 @@ def _next_phase(state: _State, active: Array, discounted: Array, unsure: Array) 
     late = jnp.where(discounted, state.pace.effort.patience == 0, state.rounds > _BLIND_ROUNDS)
     lost = (failed & ~discounted) | (iterate.running & (late | unsure))
     lost &= active & (state.phase == _BLIND)
-    widened = active & failed & state.free_loops & (state.phase == _SURVEYED)
+    widened = settled & failed & state.free_loops & (state.phase == _SURVEYED)
     widened &= state.widenings < _MOST_WIDENINGS
     status = jnp.where(probed | lost | widened, RUNNING, iterate.status)
     return state._replace(
-        iterate=iterate._replace(status=status, singular=iterate.singular * ~widened),
+        iterate=iterate._replace(status=status),
         widenings=state.widenings + widened,
         phase=jnp.where(probed, _PROBED, jnp.where(lost, _ASKING, state.phase)),
     )

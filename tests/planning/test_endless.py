@@ -169,3 +169,17 @@ def test_a_large_free_region_is_not_overshot(dtype):
     np.testing.assert_allclose(
         value, cia.start_value(mdp, temperature=0, horizon=40_000), atol=1e-4
     )
+
+
+@pytest.mark.parametrize(("side", "seed"), [(16, 0), (24, 9)])
+def test_a_best_policy_that_dawdles_is_vouched_for_by_one_that_does_not(side, seed):
+    size = side**2
+    terminal = np.random.default_rng(seed).random(size) < 0.1
+    terminal[[0, 1, side, size - 2, size - 1 - side, size - 1]] = [False] * 5 + [True]
+    next_state, probability = cia.Grid.open(side, side).successors(slip=2 / 3)
+    reward = (probability * (next_state == size - 1)).sum(-1)
+    mdp = cia.MDP.from_successors(next_state, probability, reward, terminal=terminal)
+    plan = cia.solve(mdp, temperature=0, discount=1)
+    np.testing.assert_allclose(plan.value[0], 1, rtol=1e-5)
+    earned = cia.evaluate(plan).expected_return
+    np.testing.assert_allclose(earned, plan.value[~terminal].mean(), rtol=1e-3)

@@ -104,3 +104,5 @@ def test_trips_that_end_on_arrival_share_the_factors_too(scale):
     for ours, theirs in zip((value, visits, earned), alone[1:2] + alone[3:], strict=True):
         close(ours, theirs, np.float32)
     close(slope, visits.sum(0), np.float32)
+    bound = cia.solve(mdp.replace(reward=reward, terminal=ends[:3]), discount=1).error_bound
+    assert (bound >= np.spacing(abs(np.asarray(value)).max(-1)) / 2).all()

@@ -121,3 +121,14 @@ for _ in range(3):
 print(len(traces))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1\n"
+
+
+def test_a_high_temperature_costs_the_uniform_prior_only_its_rounding():
+    options = {"temperature": 1e3, "discount": 1, "prior": "uniform", "backup": "exact"}
+
+    def value():
+        return np.asarray(cia.solve(cia.examples.grid(5, 5, step_reward=-0.5), **options).value)
+
+    with jax.enable_x64(True):
+        expected = value()
+    np.testing.assert_allclose(value(), expected, rtol=3e-4)
