@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from ..model.storage import Actions, Outcomes
 from ..model.transitions import Transitions
+from ..numerics.compensated import rounded
 from ..numerics.pieces import each, largest, total
 from ..numerics.primitives import anywhere
 from ..numerics.records import record, static
@@ -161,13 +162,16 @@ class Backup:
         """
         dynamics, storage = self.transitions, self.transitions.storage
         rise, ahead = self.rise(ahead), storage.at_rows(ahead)
-        base = self.discounted(ahead)
-        lift = self.leak * ahead if here is None else here - base
+        # What is left after cancelling is as small as a rounding. With an offset for each state it
+        # must be the same in every program, or the policy would not be the one that was solved.
+        once = (lambda x: x) if rise is None else rounded
+        base = once(self.discounted(ahead))
+        lift = once(self.leak * ahead) if here is None else here - base
         reward, payoff = [r - lift for r in self.reward], self.payoff
         if self.averages:
-            reward = each(lambda r, lost: r - lost * base, reward, dynamics.shortfall)
+            reward = each(lambda r, lost: r - once(lost * base), reward, dynamics.shortfall)
             if rise is not None:
-                mean = storage.add_up(jax.tree.map(jnp.multiply, dynamics.onward, rise))
+                mean = storage.add_up(jax.tree.map(lambda p, x: once(p * x), dynamics.onward, rise))
                 reward = each(jnp.add, reward, mean)
         else:
             if dynamics.terminated is not None:
@@ -179,7 +183,7 @@ class Backup:
                 payoff = [[x + r for x in xs] for xs, r in zip(payoff or [], paid, strict=True)]
                 reward = [jnp.where(r == -jnp.inf, r, 0) for r in reward]
             if self.risk is not None:
-                reward = each(lambda r, excess: r + excess * base, reward, dynamics.excess)
+                reward = each(lambda r, excess: r + once(excess * base), reward, dynamics.excess)
         terminal_value = self.terminal_value - (ahead if here is None else here)
         return dataclasses.replace(
             self, reward=reward, payoff=payoff, terminal_value=terminal_value
@@ -189,7 +193,8 @@ class Backup:
         """`γ (offset(s') − offset(s))`, or None if all states have one offset."""
         if len(offset) == 1:
             return None
-        return jax.tree.map(self.discounted, self.transitions.storage.differences(offset))
+        rises = self.transitions.storage.differences(offset)
+        return jax.tree.map(lambda x: rounded(self.discounted(x)), rises)
 
     def for_loops(self) -> Self:
         """In the form that runs quickest, for a loop."""

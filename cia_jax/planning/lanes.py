@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from ..numerics.devices import on_each_device
 from .problem import Problem
@@ -51,8 +52,12 @@ def in_groups(kernel: Callable, problem: Problem, *tables: Any) -> Any:
     take five times as long as 16. Dense factors are made in groups that bound their memory.
     """
     n_lanes, storage = len(problem.arrays.temperature), problem.storage
-    if jax.typeof(problem.arrays.temperature).sharding.mesh.auto_axes or storage.schedule:
+    mesh, method = jax.typeof(problem.arrays.temperature).sharding.mesh, problem.method
+    if storage.schedule:
         return kernel(problem, *tables)
+    if mesh.auto_axes:
+        uses_host = method.undiscounted or method.linear == "sparse"
+        return _apart(kernel, mesh, problem, tables) if uses_host else kernel(problem, *tables)
     width, on_cpu = n_lanes, jax.default_backend() == "cpu"
     if problem.method.linear == "dense":
         n_groups = -(-n_lanes * storage.n_states**2 // (2**22 if on_cpu else 2**28))
@@ -73,6 +78,23 @@ def in_groups(kernel: Callable, problem: Problem, *tables: Any) -> Any:
     groups = np.minimum(np.arange(n_lanes + -n_lanes % width), n_lanes - 1).reshape(-1, width)
     results = jax.lax.map(run, groups)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:n_lanes], results)
+
+
+def _apart(kernel: Callable, mesh: Any, problem: Problem, tables: tuple) -> Any:
+    """Gives each device its own lanes, or all of them if they do not divide evenly.
+
+    XLA's own partitioning would have devices wait on each other around each call to the host.
+    """
+    whole, even = PartitionSpec(), len(problem.arrays.temperature) % mesh.size == 0
+    lanes, operands = PartitionSpec(mesh.axis_names) if even else whole, (problem.arrays, tables)
+
+    def local(storage: Any, operands: tuple) -> Any:
+        own = dataclasses.replace(problem, storage=storage, arrays=operands[0])
+        return in_groups(kernel, own, *operands[1])
+
+    specs = whole, jax.tree.map(lambda x: lanes if len(x) > 1 else whole, operands)
+    run = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=lanes, check_vma=False)
+    return run(problem.storage, operands)
 
 
 def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:

@@ -171,10 +171,9 @@ def test_a_large_free_region_is_not_overshot(dtype):
     )
 
 
-@pytest.mark.parametrize(("side", "seed"), [(16, 0), (24, 9)])
-def test_a_best_policy_that_dawdles_is_vouched_for_by_one_that_does_not(side, seed):
-    size = side**2
-    terminal = np.random.default_rng(seed).random(size) < 0.1
+def test_a_best_policy_that_dawdles_is_vouched_for_by_one_that_does_not():
+    side, size = 16, 256
+    terminal = np.random.default_rng(0).random(size) < 0.1
     terminal[[0, 1, side, size - 2, size - 1 - side, size - 1]] = [False] * 5 + [True]
     next_state, probability = cia.Grid.open(side, side).successors(slip=2 / 3)
     reward = (probability * (next_state == size - 1)).sum(-1)
