@@ -161,10 +161,11 @@ class Backup:
         digits. Offsets are `[1, L]` or `[S, L]`. Without `here`, it is `ahead` on both sides.
         """
         dynamics, storage = self.transitions, self.transitions.storage
-        rise, ahead = self.rise(ahead), storage.at_rows(ahead)
+        rise, per_state, everywhere = self.rise(ahead), len(ahead) > 1, ahead
+        ahead = storage.at_rows(everywhere)
         # What is left after cancelling is as small as a rounding. With an offset for each state it
         # must be the same in every program, or the policy would not be the one that was solved.
-        once = (lambda x: x) if rise is None else rounded
+        once = rounded if per_state else lambda x: x
         base = once(self.discounted(ahead))
         lift = once(self.leak * ahead) if here is None else here - base
         reward, payoff = [r - lift for r in self.reward], self.payoff
@@ -175,9 +176,10 @@ class Backup:
                 reward = each(jnp.add, reward, mean)
         else:
             if dynamics.terminated is not None:
-                rise = self._ending_on([-x for x in storage.at_state(base)], rise)
+                gone = [-once(self.discounted(x)) for x in storage.at_state(everywhere)]
+                rise = self._ending_on(gone, rise)
             payoff = _add(payoff, rise)
-            if self.exact and len(ahead) > 1:
+            if self.exact and per_state:
                 # The reward joins in too, so that all cancels before a small value is added.
                 paid = storage.at_action(each(finite_part, reward))
                 payoff = [[x + r for x in xs] for xs, r in zip(payoff or [], paid, strict=True)]

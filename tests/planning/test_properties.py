@@ -406,7 +406,7 @@ def test_values(setting, dtype, seed):
         member.check("the value", plan.value[member.index], truth.value, truth.scale)
 
 
-@cases(SETTINGS, **SOLVED)
+@cases(SETTINGS, **SOLVED, wider=False)
 def test_the_policy_is_as_close_as_the_values_imply(setting, dtype, seed):
     problem, plan = solved(setting, seed, dtype)
     for member in problem.members(dtype, plan.status, plan.policy):
@@ -419,7 +419,7 @@ def test_the_policy_is_as_close_as_the_values_imply(setting, dtype, seed):
             member.check("the share of a tie", policy, share, share)
 
 
-@cases(SOFT, **SOLVED)
+@cases(SOFT, **SOLVED, wider=False)
 def test_the_policy_ends_and_earns_the_value(setting, dtype, seed):
     problem, plan = solved(setting, seed, dtype)
     for member in problem.members(dtype, plan.status, plan.policy):
@@ -595,7 +595,7 @@ def check_growth(problem, dtype, finite_member):
     member.check("the value", plan.value[finite_member], truth.value, truth.scale)
 
 
-@cases([SMALL, LARGE], float32=[SMALL], float64=[LARGE])
+@cases([SMALL, LARGE], float32=[SMALL], float64=[LARGE], wider=False)
 def test_a_paying_loop_grows_unless_the_prior_charges_more(setting, dtype, seed):
     problem = problem_of(setting, seed)
     reward = problem.model.reward.copy()
@@ -607,6 +607,6 @@ def test_a_paying_loop_grows_unless_the_prior_charges_more(setting, dtype, seed)
     check_growth(paying, dtype, finite_member=2)
 
 
-@cases([SMALL, LARGE], float32=[], float64=[])
+@cases([SMALL, LARGE], float32=[SMALL], float64=[], wider=False)
 def test_counting_makes_free_loops_grow_at_any_positive_temperature(setting, dtype, seed):
     check_growth(problem_of(setting._replace(prior="counting"), seed), dtype, finite_member=0)
