@@ -7,39 +7,58 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.buffer_callback import buffer_callback
 
 
 def on_host(function: Callable, like: Any, *arguments: Any) -> Any:
     """`function(*arguments)` on pytrees of NumPy arrays. Its result takes the types of `like`.
 
-    A callback runs in a thread that does not see `with jax.enable_x64()`, where JAX would round
-    float64 to float32. So those arrays travel as pairs of 32-bit words.
+    The function must neither change its arguments nor keep them: on a CPU they are XLA's own.
     """
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
-    types = jax.tree.map(lambda x: np.dtype(x.dtype), arguments)
 
-    def received(x: Array, dtype: np.dtype) -> np.ndarray:
-        return np.asarray(x).view(dtype)[..., 0] if dtype == np.float64 else np.asarray(x)
-
-    def returned(x: Any, kind: jax.ShapeDtypeStruct) -> np.ndarray:
-        x = np.asarray(np.broadcast_to(x, kind.shape), kind.dtype, order="C")
-        return x[..., None].view(np.uint32) if kind.dtype == np.float64 else x
-
-    def run(*arguments: Any) -> Any:
+    def fill(results: Any, arguments: tuple) -> None:
         # Infinities and NaN are ordinary values here, as they are on the device.
         with np.errstate(all="ignore"):
-            return jax.tree.map(returned, function(*jax.tree.map(received, arguments, types)), like)
+            jax.tree.map(lambda to, x: np.copyto(to, x, "unsafe"), results, function(*arguments))
 
+    def in_place(*arguments: Any) -> Any:
+        def run(_: Any, *buffers: Any) -> None:
+            fill(*jax.tree.map(np.asarray, buffers))
+
+        return buffer_callback(run, like, vmap_method="sequential")(arguments)
+
+    return lax.platform_dependent(
+        *arguments, cpu=in_place, default=lambda *xs: _by_copy(fill, like, xs)
+    )
+
+
+def _by_copy(fill: Callable, like: Any, arguments: tuple) -> Any:
+    """For an accelerator. Float64 travels as pairs of 32-bit words.
+
+    A callback runs in a thread that does not see `with jax.enable_x64()`, where JAX would round.
+    """
+    types = jax.tree.map(lambda x: np.dtype(x.dtype), (like, arguments))
     shapes = jax.eval_shape(_as_words, like)
-    words = jax.pure_callback(run, shapes, *_as_words(arguments), vmap_method="sequential")
+
+    def viewed(x: Any, dtype: np.dtype) -> np.ndarray:
+        return np.asarray(x).view(dtype)[..., 0] if dtype == np.float64 else np.asarray(x)
+
+    def run(arguments: tuple) -> Any:
+        results = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
+        fill(*jax.tree.map(viewed, (results, arguments), types))
+        return results
+
+    words = jax.pure_callback(run, shapes, _as_words(arguments), vmap_method="sequential")
     return jax.tree.map(
-        lambda x, kind: x if x.dtype == kind.dtype else lax.bitcast_convert_type(x, kind.dtype),
+        lambda x, dtype: x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype),
         words,
-        like,
+        types[0],
     )
 
 
 def _as_words(tree: Any) -> Any:
-    return jax.tree.map(
-        lambda x: lax.bitcast_convert_type(x, jnp.uint32) if x.dtype == np.float64 else x, tree
-    )
+    def words(x: Array) -> Array:
+        return lax.bitcast_convert_type(x, jnp.uint32) if x.dtype == np.float64 else x
+
+    return jax.tree.map(words, tree)

@@ -154,6 +154,62 @@ _deferred_p.def_abstract_eval(lambda *avals, inputs, **_: avals[inputs.children(
 mlir.register_lowering(_deferred_p, mlir.lower_fun(_run_deferred), cacheable=False)
 batching.primitive_batchers[_deferred_p] = _deferred_batch
 
+_trilinear_p = Primitive("trilinear")
+
+
+def trilinear(contract: Callable, constants: Any, operands: Sequence, wanted: int) -> Array:
+    """The gradient in `operands[wanted]` of a form that is linear in each of its three operands.
+
+    `contract(wanted, constants, operands)` computes it, and need not be differentiable: every
+    derivative is another such gradient. It is given None for the wanted operand.
+    """
+    like = jax.typeof(operands[wanted])
+    leaves, inputs = jax.tree.flatten(constants)
+    others = [x for i, x in enumerate(operands) if i != wanted]
+    params = {"contract": contract, "inputs": inputs, "wanted": wanted, "like": like}
+    return _trilinear_p.bind(*others, *leaves, **params)
+
+
+def _run_trilinear(
+    *leaves: Array, contract: Callable, inputs: Any, wanted: int, like: Any
+) -> Array:
+    operands = [*leaves[:wanted], None, *leaves[wanted:2]]
+    return contract(wanted, inputs.unflatten(leaves[2:]), operands)
+
+
+def _trilinear_jvp(leaves: Sequence, tangents: Sequence, **params: Any) -> tuple[Array, Any]:
+    terms = [
+        _trilinear_p.bind(*leaves[:i], tangents[i], *leaves[i + 1 :], **params)
+        for i in (0, 1)
+        if not is_zero(tangents[i])
+    ]
+    return _trilinear_p.bind(*leaves, **params), functools.reduce(jnp.add, terms)
+
+
+def _trilinear_transpose(cotangent: Any, *leaves: Any, wanted: int, **params: Any) -> list:
+    unknown = int(ad.is_undefined_primal(leaves[1]))
+    operands = [*leaves[:wanted], ad.instantiate_zeros(cotangent), *leaves[wanted:2]]
+    slot = unknown + (unknown >= wanted)
+    params |= {"wanted": slot, "like": operands.pop(slot).aval}
+    result = _trilinear_p.bind(*operands, *leaves[2:], **params)
+    return [result if i == unknown else None for i in range(len(leaves))]
+
+
+def _trilinear_batch(leaves: Sequence, axes: Sequence, **params: Any) -> tuple[Array, int]:
+    def one(mapped: dict[int, Array]) -> Array:
+        return _trilinear_p.bind(*(mapped.get(i, x) for i, x in enumerate(leaves)), **params)
+
+    mapped = {i: jnp.moveaxis(leaves[i], at, 0) for i, at in enumerate(axes) if at is not None}
+    return jax.lax.map(one, mapped), 0
+
+
+_trilinear_p.def_impl(_run_trilinear)
+_trilinear_p.def_abstract_eval(lambda *_, like, **__: like)
+mlir.register_lowering(_trilinear_p, mlir.lower_fun(_run_trilinear, False), cacheable=False)
+ad.primitive_jvps[_trilinear_p] = _trilinear_jvp
+ad.primitive_transposes[_trilinear_p] = _trilinear_transpose
+batching.primitive_batchers[_trilinear_p] = _trilinear_batch
+
 _flip_p = Primitive("flip")
 
 

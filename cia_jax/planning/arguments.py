@@ -97,7 +97,7 @@ def settings_of(
             horizon=horizon,
             undiscounted=least_leak == 0,
             linear=linear.method_for(mdp, least_leak),
-            linear_in_z=least_leak == 0 and _is_linear(mdp, backup, discount),
+            linear_in_z=least_leak == 0 and _is_linear(mdp, backup, exactly, temperature),
             can_rest=mdp.can_rest,
             tolerance=tolerance,
             max_iterations=max_iterations,
@@ -155,9 +155,13 @@ def require_room(
     require_memory(n_bytes, f"{what} for {', '.join(sizes)}")
 
 
-def _is_linear(mdp: MDP, backup: str, discount: Any) -> bool:
+def _is_linear(mdp: MDP, backup: str, discount: Any, temperature: Any) -> bool:
+    if not checks.is_known((discount, temperature)):
+        return False
     certain = mdp.layout is not None and all(len(block) == 1 for block in mdp.layout.next_state)
-    return backup == "exact" or (certain and checks.is_known((mdp.probability, discount)))
+    certain = certain and checks.is_known(mdp.probability)
+    warm = np.min(temperature, initial=1) > 1e-30
+    return bool(warm and (np.asarray(discount) == 1).all() and (backup == "exact" or certain))
 
 
 def _require_model(mdp: Any) -> None:

@@ -9,7 +9,6 @@ The host works in float64, where z seldom underflows. If it does, the general so
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +16,13 @@ import numpy as np
 from jax import Array, lax
 
 from ..numerics.host import on_host
-from ..numerics.pieces import each, total
-from ..numerics.primitives import anywhere, deferred, flip, tangent_of
-from ..numerics.softmax import finite_part
-from . import shared_factors, undiscounted
+from ..numerics.primitives import anywhere, flip, tangent_of, trilinear
+from . import shared_chains, shared_factors, undiscounted
 from .backup import Backup
 from .lanes import in_groups
 from .outcome_graph import Tables
 from .problem import Problem
+from .shared_chains import Chains
 from .solution import RUNNING, Solution, Status
 
 
@@ -87,91 +85,71 @@ def solve(problem: Problem) -> Solution:
     )
 
 
-def sum_along_chains(problem: Problem, solution: Solution, b: Array, transposed: bool) -> Array:
+def chains_of(problem: Problem, solution: Solution) -> Chains:
+    """What the host needs to know of every goal's chain. No derivative flows through it."""
+    problem, solution = lax.stop_gradient((problem, solution))
+    values = solution.offset, solution.relative, solution.status == Status.CONVERGED
+    like = jax.ShapeDtypeStruct((problem.storage.n_states, 8 * len(solution.status)), np.uint8)
+    z = on_host(shared_chains.z_of, like, *values, problem.arrays.temperature)
+    return Chains(tables_of(problem), solution.offset, solution.relative, z, solution.shared)
+
+
+def sum_along(chains: Chains, b: Array, transposed: bool) -> Array:
     """`(I − P)⁻¹ b` or its transpose, for `b` `[S, L]`, given a solution that was shared."""
-    ok = (solution.status == Status.CONVERGED)[:, None]
-    values = flip(solution.offset), flip(jnp.where(ok, solution.relative, -jnp.inf))
-    solve = functools.partial(shared_factors.sum_from_values, transposed)
-    return on_host(solve, b, tables_of(problem), *values, b)
+    return on_host(functools.partial(shared_chains.sum_along, transposed), b, chains, b)
 
 
-def in_range(problem: Problem, solution: Solution) -> Array:
-    """`[L]`: whether the solution was shared, and the device's float type can hold z too."""
-    assert solution.shared is not None
-    given = problem.arrays
-    reach = -0.49 * np.log(jnp.finfo(given.temperature.dtype).tiny) * given.temperature
-    parts = solution.offset, given.reward, given.outcome_reward, given.terminal_value
-    sizes = [abs(finite_part(x)).reshape(len(x), -1).max(1) for x in parts if x is not None]
-    return solution.shared & (functools.reduce(jnp.maximum, sizes) < reach)
+def tangent(
+    problem: Problem, d_problem: Problem, solution: Solution, chains: Chains, solve: Callable
+) -> Array:
+    """The change in the values `[L, S]`, right to any order, if the backup is linear in z.
 
-
-def tangent(problem: Problem, d_problem: Problem, solution: Solution, wanted: Array) -> Array:
-    """The change in the values `[L, S]` of a solution that is `in_range`, or 0 unless `wanted`.
-
-    In z the weights are the same in every lane, so no table of actions for each goal is needed.
+    Divided by its own solution, z is a `y = 1` that solves `y = (c P) y + b`, where c is the factor
+    by which an outcome's weight has moved. Every goal has the same c, and P is a constant, so
+    derivatives need no table of actions for each goal. `solve(b, transposed)` inverts `I − P`.
     """
-    # Where it is not wanted, a temperature this high keeps every weight finite.
-    warm = jnp.where(wanted, problem.arrays.temperature, jnp.finfo(solution.offset.dtype).max / 8)
-    problem = dataclasses.replace(
-        problem, arrays=dataclasses.replace(problem.arrays, temperature=warm)
+    assert solution.resting is not None
+    temperature, terminal = problem.arrays.temperature[0], problem.arrays.terminal.T
+    y = _growth(flip(solution.relative + solution.level) / temperature)
+    stopped = terminal | solution.resting.T
+
+    def ahead(problem: Problem, x: Array, ended: bool) -> Array:
+        """`(c P) x`, over the outcomes that end the episode or over the others."""
+        given = Tables.of(_shared_backup(problem))
+        reward = given.reward[0, given.pair] + (0 if given.payoff is None else given.payoff[0])
+        log = reward / temperature + jnp.log(
+            jnp.where(given.probability[0], given.probability[0], 1)
+        )
+        log += 0 if given.weight is None else jnp.log(given.weight[0, given.pair])
+        contract = functools.partial(_contract, ended)
+        return jnp.where(stopped, 0, trilinear(contract, chains, (y, _growth(log), x), 0))
+
+    def backed_up(problem: Problem) -> Array:
+        last = problem.arrays.terminal_value
+        prize = _growth(
+            jnp.broadcast_to(0.0 if last is None else flip(last), y.shape) / temperature
+        )
+        ending = 0 if problem.arrays.terminated is None else ahead(problem, prize, True)
+        return jnp.where(terminal, prize, ahead(problem, y, False) + ending)
+
+    change = lax.custom_linear_solve(
+        lambda x: x - ahead(problem, x, False),
+        tangent_of(backed_up, (problem,), (d_problem,)),
+        lambda _, b: solve(b, False),
+        lambda _, b: solve(b, True),
     )
-    temperature = warm[0]
-    value = flip(solution.base + solution.relative)
-    live = (value > -jnp.inf) & (solution.status == Status.CONVERGED) & wanted
-    log_z = jnp.where(live, value, 0) / temperature
-    z, over_z = jnp.where(live, jnp.exp(log_z), 0), jnp.where(live, jnp.exp(-log_z), 0)
-
-    def right_side(problem: Problem) -> Array:
-        """`(M z + b) / z`."""
-        step, last = _linear_backup(problem), problem.arrays.terminal_value
-        last = jnp.zeros_like(z[:, :1]) if last is None else flip(last)
-        prize = _weight(last, problem)
-        return jnp.where(problem.arrays.terminal.T, prize, step(z, prize)) * over_z
-
-    def product(x: Array) -> Array:
-        return (
-            x
-            - jnp.where(problem.arrays.terminal.T, 0, _linear_backup(problem)(z * x, None)) * over_z
-        )
-
-    def solve(transposed: bool, _: Any, b: Array) -> Array:
-        def run(given: tuple[Problem, Array], b: Array) -> Array:
-            sum_from_z = functools.partial(shared_factors.sum_from_z, transposed)
-            return on_host(sum_from_z, b, tables_of(given[0]), given[1], b)
-
-        return deferred(run, lax.stop_gradient((problem, z)), b)
-
-    source = tangent_of(right_side, (problem,), (d_problem,))
-    solvers = functools.partial(solve, False), functools.partial(solve, True)
-    change = jnp.where(wanted, temperature, 0) * lax.custom_linear_solve(product, source, *solvers)
-    if (warming := d_problem.arrays.temperature) is not None:
-        change += warming[0] * log_z
-    return flip(change)
+    return flip(temperature * change / y)
 
 
-def _weight(reward: Array, problem: Problem) -> Array:
-    exponent = finite_part(reward) / problem.arrays.temperature[0]
-    return jnp.where(reward == -jnp.inf, 0, jnp.exp(exponent))
+def _contract(ended: bool, wanted: int, chains: Chains, operands: list) -> Array:
+    like = chains.tables.probability[0] if wanted == 1 else operands[2 - wanted]
+    return on_host(functools.partial(shared_chains.contract, ended), like, chains, *operands)
 
 
-def _linear_backup(problem: Problem) -> Callable[[Array, Array | None], Array]:
-    """`M z`, with `prize` in place of z after a terminated outcome."""
-    backup = _shared_backup(problem).for_loops()
-    dynamics = backup.transitions
-    gain = [
-        _weight(r, problem) / (1 if backup.count is None else backup.count) for r in backup.reward
-    ]
-    gain = gain if backup.weight is None else each(jnp.multiply, gain, backup.weight)
-    if backup.payoff is not None:
-        weights = jax.tree.map(
-            lambda p, r: p * _weight(r, problem), dynamics.probability, backup.payoff
-        )
-        dynamics = dynamics.reweighted(weights, dynamics.excess)
+@jax.custom_jvp
+def _growth(x: Array) -> Array:
+    """`exp(x − stop_gradient(x))`, which is 1 even at −inf."""
+    return jnp.ones_like(x)
 
-    def step(z: Array, prize: Array | None) -> Array:
-        ahead = dynamics.pull(z)
-        if prize is not None and dynamics.terminated is not None:
-            ahead = each(jnp.add, ahead, dynamics.endings().pull(prize))
-        return total(each(jnp.multiply, gain, ahead))
 
-    return step
+_growth.defjvps(lambda change, ones, _: change * ones)

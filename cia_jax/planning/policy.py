@@ -1,6 +1,7 @@
 """A solved plan with no horizon: its policy, sums along its chain, and its values' derivative."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from .backup import Backup, Choice
 from .chain import Chain
 from .lanes import in_groups
 from .problem import Problem
+from .shared_chains import Chains
 from .solution import Solution, Status
 from .sums import Sum
 
@@ -58,14 +60,17 @@ class Policy(NamedTuple):
         chain = Chain.of(self.plain, self.dynamics(believed), self.choice.policy)
         return chain.stopped(self.resting | (self.solution.status != Status.CONVERGED))
 
+    def solver(self, believed: bool) -> Callable[[Sum, bool], Sum]:
+        """A function `(b, transposed) -> (I − P)⁻¹ b` for that chain, with no derivative."""
+        problem, solution = self.problem, self.solution
+        # The real dynamics of the exact backup are not the ones that its goals share.
+        shares = solution.shared is not None and (believed or problem.method.backup == "soft")
+        chains = many_goals.chains_of(problem, solution) if shares else None
+        return _solver(problem, solution, chains, believed)
+
     def expected_sum(self, b: Array, believed: bool, scale: Array | None = None) -> Sum:
         """From each state, the expected discounted sum of `b`."""
-        frozen = lax.stop_gradient((self.problem, self.solution))
-
-        def solve(b: Sum, transposed: bool) -> Sum:
-            return deferred(functools.partial(_solve, believed, transposed), frozen, b)
-
-        return sums.expected_sum(self.chain(believed), b, solve, scale)
+        return sums.expected_sum(self.chain(believed), b, self.solver(believed), scale)
 
     def expected_visits(self, start: Array, believed: bool) -> Array:
         """The expected discounted visits to each state: the transpose of `expected_sum`."""
@@ -73,8 +78,15 @@ class Policy(NamedTuple):
         return transpose(Sum(start, start.sum(0)))[0]
 
 
-def _solve(believed: bool, transposed: bool, plan: tuple[Problem, Solution], b: Sum) -> Sum:
-    problem, solution = plan
+def _solver(
+    problem: Problem, solution: Solution, chains: Chains | None, believed: bool
+) -> Callable:
+    given = lax.stop_gradient((problem, solution)), chains
+    return lambda b, way: deferred(functools.partial(_solve, believed, way), given, b)
+
+
+def _solve(believed: bool, transposed: bool, given: tuple, b: Sum) -> Sum:
+    (problem, solution), chains = given
 
     def refined(problem: Problem, solution: Solution, b: Sum) -> Sum:
         patience = jnp.nan if solution.patience is None else solution.patience[0]
@@ -85,11 +97,11 @@ def _solve(believed: bool, transposed: bool, plan: tuple[Problem, Solution], b: 
         return _turned(in_groups(refined, problem, solution, _turned(b)))._replace(scale=b.scale)
 
     def shared() -> Sum:
-        x = many_goals.sum_along_chains(problem, solution, b.rest, transposed)
-        return b._replace(rest=x, level=jnp.zeros_like(b.level))
+        return b._replace(
+            rest=many_goals.sum_along(chains, b.rest, transposed), level=jnp.zeros_like(b.level)
+        )
 
-    # The real dynamics of the exact backup are not the ones that its goals share.
-    if solution.shared is None or not (believed or problem.method.backup == "soft"):
+    if chains is None:
         return general()
     return lax.cond(anywhere(~solution.shared), general, shared)
 
@@ -100,24 +112,17 @@ def _turned(x: Sum) -> Sum:
 
 def tangent(problem: Problem, d_problem: Problem, solution: Solution) -> tuple[Array, Array]:
     """The change in `relative` and `level`, by the implicit function theorem."""
-    if solution.shared is None or not problem.method.linear_in_z:
-        return _tangent(problem, d_problem, solution)
+    if solution.shared is not None and problem.method.linear_in_z:
+        chains = many_goals.chains_of(problem, solution)
+        solver = _solver(problem, solution, chains, believed=True)
 
-    beyond = anywhere(~many_goals.in_range(*lax.stop_gradient((problem, solution))))
-    # Only the rare case goes in a branch, which would copy all that a derivative keeps.
-    change = many_goals.tangent(problem, d_problem, solution, ~beyond)
-    return lax.cond(
-        beyond,
-        jax.checkpoint(lambda _, *operands: _tangent(*operands)),
-        lambda change, *_: (change, jnp.zeros_like(change[:, :1])),
-        change,
-        problem,
-        d_problem,
-        solution,
-    )
+        def solve(b: Array, transposed: bool) -> Array:
+            x = solver(Sum(b, b.sum(0)), transposed)
+            return x.rest + x.level
 
+        change = many_goals.tangent(problem, d_problem, solution, chains, solve)
+        return change, jnp.zeros_like(change[:, :1])
 
-def _tangent(problem: Problem, d_problem: Problem, solution: Solution) -> tuple[Array, Array]:
     policy = Policy.of(problem, solution)
 
     def bound(problem: Problem) -> Array:

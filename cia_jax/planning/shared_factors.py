@@ -20,8 +20,8 @@ _TOLERANCE = 1e-10
 
 
 @dataclasses.dataclass
-class _Equation:
-    """M, on the states that are not terminal for every goal."""
+class Equation:
+    """M, on the states that are not terminal for every goal, with a list of its edges."""
 
     tables: Tables
 
@@ -33,15 +33,17 @@ class _Equation:
         always = given.terminal.all(0)
         # The lanes and states that are terminal there, but not in all lanes.
         self.lane, self.goal = np.nonzero(given.terminal & ~always)
-        log = given.reward[0, pair].astype(float) + (0 if given.payoff is None else given.payoff[0])
-        edges = np.flatnonzero(
-            (given.probability[0] > 0) & (log > -np.inf) & ~always[pair % self.size]
+        reward = given.reward[0, pair].astype(float)
+        reward += 0 if given.payoff is None else given.payoff[0]
+        self.slot = edges = np.flatnonzero(
+            (given.probability[0] > 0) & (reward > -np.inf) & ~always[pair % self.size]
         )
-        tail, head = pair[edges] % self.size, given.next_state[edges]
-        weight = given.probability[0, edges] * np.exp(log[edges] / self.temperature)
-        weight *= 1 if given.weight is None else given.weight[0, pair[edges]]
-        weight /= 1 if given.count is None else given.count[0, tail]
-        ends = (
+        self.tail, self.head = tail, head = pair[edges] % self.size, given.next_state[edges]
+        self.reward, self.prior = reward[edges], given.probability[0, edges].astype(float)
+        self.prior *= 1 if given.weight is None else given.weight[0, pair[edges]]
+        self.prior /= 1 if given.count is None else given.count[0, tail]
+        self.weight = weight = self.prior * np.exp(self.reward / self.temperature)
+        self.ends = ends = (
             np.zeros(len(edges), bool) if given.terminated is None else given.terminated[0, edges]
         )
         self.matrix, self.endings = (
@@ -67,7 +69,7 @@ def solve(exact: bool, tables: Tables) -> tuple[Any, ...]:
     certain = exact or np.isin(tables.probability, (0, 1)).all()
     if not certain or tables.leak.any() or not tables.temperature[0]:
         return 0, 0, RUNNING, np.inf
-    equation = _Equation(tables)
+    equation = Equation(tables)
     tail, head = equation.matrix.nonzero()
     cost = sparse_lu.cost_and_depth(tail, head, equation.size)[0]
     if not equation.in_range or cost > _GENERAL_NANOSECONDS * n_lanes * len(tables.pair):
@@ -107,7 +109,7 @@ def solve(exact: bool, tables: Tables) -> tuple[Any, ...]:
     return *split_float64(value, dtype), status, error
 
 
-def _growing(equation: _Equation, guess: np.ndarray, n_lanes: int) -> np.ndarray:
+def _growing(equation: Equation, guess: np.ndarray, n_lanes: int) -> np.ndarray:
     """The lanes with some `u ≥ 0` that M raises wherever it is positive, so that z is infinite."""
     u = np.maximum(guess, 0) if np.isfinite(guess).all() else np.ones_like(guess)
     for _ in range(32):  # Towards the leading eigenvector, which has the widest margin.
@@ -119,33 +121,3 @@ def _growing(equation: _Equation, guess: np.ndarray, n_lanes: int) -> np.ndarray
             break
         u[falls] = 0
     return (u > 0).any(0) & ~falls.any(0)
-
-
-def sum_from_values(
-    transposed: bool, tables: Tables, offset: np.ndarray, relative: np.ndarray, b: np.ndarray
-) -> np.ndarray:
-    """`(I − P)⁻¹ b` or its transpose, for the chains of these values."""
-    value = offset.astype(float) + relative
-    z = np.exp((value - value.max(0)) / tables.temperature[0])
-    return sum_from_z(transposed, tables, z, b)
-
-
-def sum_from_z(transposed: bool, tables: Tables, z: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The same from any multiple of z, which is 0 or NaN where no episode ends."""
-    if not z.any():
-        return b
-    equation = _Equation(tables)
-    dead, own = ~(z > 0), (equation.goal, equation.lane)
-    source = (np.divide if transposed else np.multiply)(b, z, dtype=float)
-    np.copyto(source, 0, where=dead)
-    if transposed:
-        arriving = np.where(z[:, equation.lane] > 0, b[:, equation.lane], 0).sum(0, dtype=float)
-        source[own] -= np.nan_to_num(arriving / z[own])
-    x = equation.solve(source, transposed)
-    (np.multiply if transposed else np.divide)(x, z, out=x)
-    if transposed:
-        x[own] = arriving
-    else:
-        x[:, equation.lane] += b[own] - x[own]
-    np.copyto(x, b, where=dead)
-    return x

@@ -106,3 +106,41 @@ def test_trips_that_end_on_arrival_share_the_factors_too(scale):
     close(slope, visits.sum(0), np.float32)
     bound = cia.solve(mdp.replace(reward=reward, terminal=ends[:3]), discount=1).error_bound
     assert (bound >= np.spacing(abs(np.asarray(value)).max(-1)) / 2).all()
+
+
+@pytest.mark.parametrize("backup", ["soft", "exact"])
+def test_a_fixed_temperature_has_the_second_derivatives_of_a_traced_one(backup, x64):
+    """The first are found on the host from the shared matrix, and the second in general."""
+    rng, width = np.random.default_rng(1), 1 + (backup == "exact")
+    table = np.column_stack([NEIGHBOUR, np.arange(N)])
+    table = np.stack([table, np.roll(table, 1, 1)], -1)[..., :width]
+    table[5] = 5  # A dead end.
+    stops = np.broadcast_to(np.arange(5)[:, None] == 4, table.shape)
+    noise, last = rng.random((3, *table.shape)), LAST[:3].copy()
+    last[:, 300] = 1
+
+    def total(x, temperature):
+        chance = jax.nn.softmax(x[1] * noise[0]) if width > 1 else np.ones(table.shape)
+        mdp = cia.MDP.from_successors(
+            table,
+            chance,
+            -x[0] * COST,
+            outcome_reward=-x[2] * noise[1],
+            terminated=stops,
+            action_prior=1 / (1 + x[3] * noise[2, ..., 0]),
+        )
+        prizes = jnp.where(last > 0, x[4] ** 2 * np.maximum(last, 0), -jnp.inf)
+        options = {"discount": 1, "backup": backup, "terminal_value": prizes}
+        plan = cia.solve(mdp, temperature=temperature, **options)
+        return (plan.value[[0, 1, 2], [30, 100, 7]] ** 2).sum(), plan.iterations
+
+    def along(x, temperature):
+        slope = jax.grad(lambda x: total(x, temperature), has_aux=True)
+        return jax.jvp(slope, (x,), (np.array([1, -2, 3, 0.5, 2]),), has_aux=True)
+
+    fixed, traced = jax.jit(lambda x: along(x, 0.9)), jax.jit(along)
+    for scale in (1.1, 30):
+        x = np.array([scale, 0.7, 0.3, 1.5, 1.2])
+        *ours, iterations = fixed(x)
+        assert (iterations == 1).all() == (scale < 30)
+        np.testing.assert_allclose(ours, traced(x, 0.9)[:2], rtol=1e-8, atol=1e-8)
