@@ -174,6 +174,14 @@ class Storage:
             terms = [split(block, len(block) <= 8) for (block,) in terms]
         return self.by_action([total(group) for group in terms], 0)
 
+    def dot(self, weights: Outcomes, x: Outcomes, term: Callable = jnp.multiply) -> Actions:
+        """`Σ weight · x` over each action's outcomes, for a finite `x`."""
+        w, y = weights[0][0], x[0][0]
+        if self.layout is not None or w.shape[-1] > 1 or y.shape[1] >= w.shape[1]:
+            return self.add_up(jax.tree.map(term, weights, x))
+        # Lanes share the weights and actions share `x`, so no table of all four axes is needed.
+        return [jnp.einsum("tas,tsl->asl", w[..., 0], y[:, 0], precision="highest")]
+
     def average(self, weights: Outcomes, x: Array) -> Actions:
         """`Σ weight · x[next_state]`, where a sparse `x` may hold −inf. It is linear in `x`."""
         if self.layout is None:

@@ -56,7 +56,7 @@ def iterate(
     norms = sums if transposed else maxima
 
     def excess(residual: Array) -> Array:
-        return jnp.maximum(jnp.abs(residual) - goal, 0).sum(0)
+        return sums(jnp.maximum(jnp.abs(residual) - goal, 0))[0]
 
     def advance(s: _State) -> _State:
         swept, effect = sweep(s.residual, _BLOCK)
@@ -72,7 +72,7 @@ def iterate(
         return _State(s.x + step, residual, step, effect, excess(residual), s.spent + _BLOCK)
 
     # In units of b, so that squares neither overflow nor vanish.
-    unit = jnp.maximum(jnp.abs(b).sum(0), jnp.finfo(b.dtype).tiny * 2**10)
+    unit = jnp.maximum(sums(jnp.abs(b))[0], jnp.finfo(b.dtype).tiny * 2**10)
     b, goal, zero = b / unit, goal / unit, jnp.zeros_like(b)
     start = _State(zero, b, zero, zero, excess(b), jnp.int32(0))
     enough = reduction * start.excess

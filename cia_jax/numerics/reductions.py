@@ -37,4 +37,7 @@ def _reduced(
     def combine(xs: list[Array], ys: list[Array]) -> list[Array]:
         return [operation(x, y) for operation, x, y in zip(operations, xs, ys, strict=True)]
 
-    return lax.reduce(list(arrays), starts, combine, [0])
+    # Alone, even a small one would be split into several kernels.
+    copies = 2 if len(arrays) == 1 and arrays[0].size < _LIBRARY_SIZE else 1
+    operations *= copies
+    return lax.reduce([*arrays] * copies, starts * copies, combine, [0])[: len(arrays)]

@@ -172,7 +172,7 @@ class Backup:
         if self.averages:
             reward = each(lambda r, lost: r - once(lost * base), reward, dynamics.shortfall)
             if rise is not None:
-                mean = storage.add_up(jax.tree.map(lambda p, x: once(p * x), dynamics.onward, rise))
+                mean = storage.dot(dynamics.onward, rise, lambda p, x: once(p * x))
                 reward = each(jnp.add, reward, mean)
         else:
             if dynamics.terminated is not None:

@@ -70,8 +70,8 @@ class Chain:
 
     def mean(self, x: Outcomes) -> Array:
         """`Σ P x`, for one finite number an outcome."""
-        terms = jax.tree.map(jnp.multiply, self.transitions.onward, x)
-        return total(each(jnp.multiply, self.flow, self.transitions.storage.add_up(terms)))
+        means = self.transitions.storage.dot(self.transitions.onward, x)
+        return total(each(jnp.multiply, self.flow, means))
 
     def leaving(self) -> Array:
         """`1 − P(s, s)`, without cancellation."""

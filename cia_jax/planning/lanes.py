@@ -63,9 +63,10 @@ def in_groups(kernel: Callable, problem: Problem, *tables: Any) -> Any:
         n_groups = -(-n_lanes * storage.n_states**2 // (2**22 if on_cpu else 2**28))
         width = -(-n_lanes // n_groups)
     elif on_cpu and storage.large and storage.layout:
-        widest = 16 * max(1, _GROUP_WORK // (16 * problem.arrays.probability[0].size))
-        widths = [1, 2, 4, 8, *range(16, widest + 1, 16)]
-        width = min(widths, key=lambda w: -(-n_lanes // w) * (w + 3))
+        fewest = _GROUP_WORK / problem.arrays.probability[0].size
+        widths = [1, 2, 4, 8, *range(16, max(16, int(fewest)) + 1, 16)]
+        # A group costs its width, three lanes more for its gathers, and the start of its kernels.
+        width = min(widths, key=lambda w: -(-n_lanes // w) * (w + 3 + fewest / 8))
     if width == n_lanes:
         return kernel(problem, *tables)
 

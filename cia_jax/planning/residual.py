@@ -107,7 +107,7 @@ def _sizes(
     storage, temperature = dynamics.storage, backup.temperature
 
     def mean_size(weights: Outcomes, terms: Outcomes) -> Actions:
-        return storage.add_up(jax.tree.map(lambda p, x: p * abs(finite_part(x)), weights, terms))
+        return storage.dot(weights, jax.tree.map(lambda x: abs(finite_part(x)), terms))
 
     earned = [[jnp.abs(finite_part(r)) for r in backup.reward]]
     if backup.payoff is not None:

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from ..numerics.compensated import common_part, two_sum
 from ..numerics.primitives import anywhere
+from ..numerics.reductions import maxima, sums
 from . import linear
 from .chain import Chain
 from .problem import Method
@@ -97,11 +98,11 @@ def refined(
     def goal(s: _Refinement) -> Array:
         return tolerance * s.size + 4 * limits.tiny
 
-    def unfinished(s: _Refinement) -> Array:
-        return jnp.maximum(jnp.abs(s.residual) - goal(s), 0).sum(0) > 0
+    def excess(s: _Refinement) -> Array:
+        return sums(jnp.maximum(jnp.abs(s.residual) - goal(s), 0))[0]
 
     def refine(s: _Refinement) -> _Refinement:
-        source = jnp.where(unfinished(s) & (jnp.abs(s.residual) > goal(s) / 2), s.residual, 0)
+        source = jnp.where((excess(s) > 0) & (jnp.abs(s.residual) > goal(s) / 2), s.residual, 0)
         budget = method.max_iterations - s.effort.spent
         step = attempt(source, goal(s) / 2, _REDUCTION, budget, s.effort, transposed)
         exact = step.host_error <= max(limits.eps, 1e-10)
@@ -122,17 +123,19 @@ def refined(
         affordable = (s.effort.spent < method.max_iterations) & (
             s.direct_passes < _MOST_DIRECT_PASSES
         )
-        return anywhere(unfinished(s) & affordable)
+        return anywhere((excess(s) > 0) & affordable)
 
     count = jnp.int32(0)
     size = jnp.abs(b) + (0 if given.scale is None else given.scale)
     start = _Refinement(zero, zero, b, size, zero[0] != 0, count, count, effort)
     end = lax.while_loop(going, refine, start)
-    ok = ~unfinished(end) & jnp.isfinite(end.residual.sum(0))
+    # A residual of NaN or infinity leaves NaN here, which is not 0.
+    ok = excess(end) == 0
     if transposed:
         return Sum(jnp.where(ok, end.high, jnp.nan), zero[0])
     # Terms that dwarf b would hide any residual in their rounding.
-    ok &= end.exact | (_MARGIN * limits.eps * end.size.max(0) <= 4e-3 * size.max(0))
+    terms, given_size = maxima(end.size, size)
+    ok &= end.exact | (_MARGIN * limits.eps * terms <= 4e-3 * given_size)
     level = common_part(end.high)
     return Sum(jnp.where(ok, (end.high - level) + end.low, jnp.nan), level)
 
