@@ -6,6 +6,7 @@ is slow on a CPU and not repeatable on a GPU.
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -67,6 +68,31 @@ def from_edges(pair: np.ndarray, next_state: np.ndarray, n_states: int, n_action
     slots = [np.where(block == PADDING, block, slot_of_edge[block]) for block in incoming]
     predecessors = Predecessors(slots, [pair[block] for block in incoming], order)
     return on_device(Layout(blocks, edge, owner, place, predecessors))
+
+
+def of_pairs(layout: Layout, place: Array) -> tuple[Layout, list[Array]]:
+    """A ragged layout for the few pairs at `place` `[A, R]`, and the rows that each block keeps.
+
+    Shapes cannot depend on which pairs these are. So a block keeps a row for each of them, or all
+    of its own if those are fewer: a hub is then worked out once, and widens nothing.
+    """
+    wanted, every = place.ravel(), jnp.arange(place.size, dtype=jnp.int32)
+    sizes = [block.shape[-1] for block in layout.next_state]
+    moved = jnp.full_like(wanted, sum(min(size, place.size) for size in sizes))
+    kept, pairs, start, new_start = [], [], 0, 0
+    for size in sizes:
+        inside, row = (start <= wanted) & (wanted < start + size), wanted - start
+        if size < place.size:
+            owner = jnp.zeros(size, jnp.int32).at[jnp.where(inside, row, size)].set(every)
+            rows, spot = jnp.arange(size, dtype=jnp.int32), row
+        else:
+            owner, rows, spot = every, jnp.clip(row, 0, size - 1), every
+        moved = jnp.where(inside, new_start + spot, moved)
+        kept.append(rows)
+        pairs.append(owner[None])
+        start, new_start = start + size, new_start + len(rows)
+    blocks = [block[..., rows] for block, rows in zip(layout.next_state, kept, strict=True)]
+    return Layout(blocks, None, pairs, moved.reshape(place.shape), layout.predecessors), kept
 
 
 def _group(owner: np.ndarray, n_owners: int) -> tuple[list[Any], Any]:

@@ -8,7 +8,7 @@ from jax import Array
 from ..numerics import graphs
 from ..numerics.records import record, static
 from . import checks
-from .layout import PADDING, Layout
+from .layout import Layout
 
 # A smaller model is solved as quickly by other means, and its shape alone decides what compiles.
 _LEAST_STATES = 161
@@ -23,6 +23,8 @@ class Schedule:
 
     chunks: Array
     """`[chunks, width]`, padded with S."""
+    first_rows: Array | None
+    """`[chunks]`, if states are numbered by level: but for padding, each counts up from it."""
     ends: Array
     """`[S]`: the states that must be terminal for that to hold."""
     shallow: bool = static()
@@ -32,7 +34,7 @@ class Schedule:
 def schedule_of(mdp: Any) -> Schedule | None:
     """None if the model has a cycle, or is not known to have none."""
     layout, size = mdp.layout, mdp.n_states
-    if layout is None or layout.place is not None or size < _LEAST_STATES:
+    if layout is None or size < _LEAST_STATES:
         return None
     if not checks.is_known((layout, mdp.terminal)):
         return None
@@ -41,15 +43,15 @@ def schedule_of(mdp: Any) -> Schedule | None:
         return mdp.schedule
 
     # The tables alone come first, so that models that differ only in numbers compile alike.
-    acting = _by_slot(layout, ~_in_all(mdp.terminated, mdp.n_outcomes)) & ~terminal
-    level = _levels(layout, acting)
+    state, next_state = _outcomes(layout, size, mdp.n_outcomes)
+    acting = ~_in_all(mdp.terminated, mdp.n_outcomes) & ~terminal[state]
+    level = _levels(state, next_state, acting, size)
     if level is None and checks.is_known(mdp.probability):
         never = _in_all(np.asarray(mdp.probability) == 0, mdp.n_outcomes)
-        level = _levels(layout, acting & _by_slot(layout, ~never)) if never.any() else None
+        level = _levels(state, next_state, acting & ~never, size) if never.any() else None
     if level is None:
         return None
-    chunks, ends = checks.on_device((_chunks(level), terminal))
-    return Schedule(chunks, ends, bool(level.max() < _SHALLOW))
+    return checks.on_device(Schedule(*_chunks(level), terminal, bool(level.max() < _SHALLOW)))
 
 
 def _in_all(flags: Any, size: int) -> np.ndarray:
@@ -59,27 +61,34 @@ def _in_all(flags: Any, size: int) -> np.ndarray:
     return np.asarray(flags).reshape(-1, size).all(0)
 
 
-def _by_slot(layout: Layout, flags: np.ndarray) -> np.ndarray:
-    """`[K, A, S]`, from one flag an outcome in the order of the model's constructor."""
+def _outcomes(layout: Layout, size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each outcome's state and next state, in the order of the model's constructor."""
+    states = np.arange(size, dtype=np.int32)
     if layout.edge is None:
-        return flags.reshape(layout.next_state[0].shape[::-1]).T
-    edge = np.asarray(layout.edge[0])
-    return (edge != PADDING) & flags[edge]
+        return states.repeat(count // size), np.asarray(layout.next_state[0]).T.ravel()
+    # Padding writes to one spare place at the end.
+    state, next_state = np.empty((2, count + 1), np.int32)
+    pairs: Any = layout.pair or [states]
+    for edge, pair, to in zip(layout.edge, pairs, layout.next_state, strict=True):
+        state[np.asarray(edge)], next_state[np.asarray(edge)] = np.asarray(pair) % size, to
+    return state[:-1], next_state[:-1]
 
 
-def _levels(layout: Layout, acting: np.ndarray) -> np.ndarray | None:
+def _levels(
+    state: np.ndarray, next_state: np.ndarray, acting: np.ndarray, size: int
+) -> np.ndarray | None:
     """The most steps from each state along the flagged outcomes, or None if they hold a cycle."""
-    next_state = np.asarray(layout.next_state[0])
-    state = np.arange(next_state.shape[-1], dtype=np.int32)
-    # Most models fail one of these quick tests: some state must lead nowhere, and none to itself.
-    if acting.any((0, 1)).all() or (acting & (next_state == state)).any():
+    # Most models fail one of these quick tests: no state may lead to itself, and some nowhere.
+    if (acting & (next_state == state)).any():
         return None
-    tail, head = np.broadcast_to(state, acting.shape)[acting], next_state[acting]
-    rank = graphs.topological_rank(tail, head, len(state))
+    tail, head = state[acting], next_state[acting]
+    if np.bincount(tail, minlength=size).all():
+        return None
+    rank = graphs.topological_rank(tail, head, size)
     return None if rank is None else graphs.longest_paths(tail, head, rank)
 
 
-def _chunks(level: np.ndarray) -> np.ndarray:
+def _chunks(level: np.ndarray) -> tuple[Any, Any]:
     """Cuts each level into chunks of the one width that makes a pass quickest."""
     counts = np.bincount(level)
     widths = np.unique(-(-counts.max() // np.geomspace(1, counts.max(), 40).astype(int)))
@@ -89,4 +98,10 @@ def _chunks(level: np.ndarray) -> np.ndarray:
     places = np.arange(len(level)) + (np.cumsum(padding) - padding)[level[order]]
     table = np.full(len(level) + padding.sum(), len(level), np.int32)
     table[places] = order
-    return table.reshape(-1, width)
+    table, size = table.reshape(-1, width), len(level)
+    if not ((np.diff(table) == 1) | (table[:, 1:] == size)).all():
+        return table, None
+    first = np.minimum(table[:, 0], size - width)
+    rows = first[:, None] + np.arange(width, dtype=np.int32)
+    inside = (table[:, :1] <= rows) & (rows < (table[:, 0] + (table < size).sum(1))[:, None])
+    return np.where(inside, rows, size).astype(np.int32), first

@@ -17,7 +17,7 @@ from jax import Array
 from ..numerics.pieces import Pieces, each, largest, split, total
 from ..numerics.primitives import linear_map
 from ..numerics.records import record, static
-from .layout import PADDING, Layout, from_table
+from .layout import PADDING, Layout, from_table, of_pairs
 from .schedule import Schedule
 
 T = TypeVar("T")
@@ -52,6 +52,8 @@ class Storage:
     schedule: Schedule | None = None
     rows: Array | None = None
     """`[R]`: the states that act, if `only` has chosen some. Next states may still be any."""
+    first_row: Array | None = None
+    """Given if `rows` count up from it, so that tables can be sliced and need no gather."""
 
     def split_actions(self, x: Array) -> Actions:
         """Cuts `[A, S, L]` into pieces."""
@@ -73,8 +75,9 @@ class Storage:
         def cut(x: Any) -> Any:
             if not isinstance(x, list):
                 return unrolled if isinstance(x, Storage) else x
-            is_outcomes = isinstance(x[0], list)
-            return unrolled._split(self.join(x)) if is_outcomes else unrolled.split_actions(x[0])
+            return (
+                unrolled._split(self.join(x)) if _is_outcomes(x) else unrolled.split_actions(x[0])
+            )
 
         return jax.tree.map(cut, tree, is_leaf=lambda x: isinstance(x, list | Storage))
 
@@ -100,32 +103,45 @@ class Storage:
         x = self.at_rows(x)
         if self.layout is None or self.layout.pair is None or len(x) == 1:
             return [x] * len(self.next_state())
-        return [take(x, pair % self.n_states) for pair in self.layout.pair]
+        return [take(x, pair % len(x)) for pair in self.layout.pair]
 
     def at_rows(self, x: Array) -> Array:
         """`x` `[..., S, L]` at the states that act."""
         if self.rows is None or x.shape[-2] == 1:
             return x
-        return jnp.take(x, self.rows, -2, mode="clip")
+        return self._chosen(x, -2)
+
+    def _chosen(self, x: Array, axis: int) -> Array:
+        assert self.rows is not None
+        if self.first_row is None:
+            return jnp.take(x, self.rows, axis, mode="clip")
+        return jax.lax.dynamic_slice_in_dim(x, self.first_row, len(self.rows), axis)
 
     def at_action(self, x: Actions) -> list[Array]:
         """For each group, `x` at the action that is taken."""
         return x if self.layout is None or self.layout.pair is None else _sort_transposed(self, x)
 
-    def only(self, rows: Array, tree: T) -> T:
-        """`tree`, which holds this storage and arrays `[..., S, L]`, for a few states `[R]` alone.
+    def only(self, rows: Array, tree: T, first_row: Array | None = None) -> T:
+        """`tree`, which holds this sparse storage and its arrays, for a few states `[R]` alone."""
+        assert self.layout is not None
+        chosen = dataclasses.replace(self, rows=rows, first_row=first_row)
+        kept: list[Array] = []
+        if self.layout.place is None:
+            blocks = [chosen._chosen(self.layout.next_state[0], -1)]
+            layout = dataclasses.replace(self.layout, next_state=blocks)
+        else:
+            layout, kept = of_pairs(self.layout, chosen._chosen(self.layout.place, -1))
+        chosen = dataclasses.replace(chosen, layout=layout)
 
-        For layouts of one block.
-        """
-        assert self.layout is not None and self.layout.place is None
-        block = jnp.take(self.layout.next_state[0], rows, -1, mode="clip")
-        layout = dataclasses.replace(self.layout, next_state=[block])
-        chosen = dataclasses.replace(self, layout=layout, rows=rows)
-        return jax.tree.map(
-            lambda x: chosen if isinstance(x, Storage) else chosen.at_rows(x) if x.ndim > 1 else x,
-            tree,
-            is_leaf=lambda x: isinstance(x, Storage),
-        )
+        def cut(x: Any) -> Any:
+            if isinstance(x, list):
+                return [[piece[:, :, at] for piece in xs] for xs, at in zip(x, kept, strict=True)]
+            return chosen if isinstance(x, Storage) else chosen.at_rows(x) if x.ndim > 1 else x
+
+        def is_leaf(x: Any) -> bool:
+            return isinstance(x, Storage) or (bool(kept) and _is_outcomes(x))
+
+        return jax.tree.map(cut, tree, is_leaf=is_leaf)
 
     def into_states(self, x: Outcomes) -> Array:
         """`[S, L]`: the sum of `x` over the outcomes that lead to each state."""
@@ -164,7 +180,7 @@ class Storage:
         lanes = max(group.shape[-1] for group in groups)
         groups = [jnp.broadcast_to(group, (*group.shape[:-1], lanes)) for group in groups]
         places, end = self.split_actions(self.layout.place), sum(g.shape[1] for g in groups)
-        found = linear_map(_sort, _sort_transposed, self, groups)
+        found = self._linear(_sort, _sort_transposed, self, groups)
         return each(lambda x, place: jnp.where(place[..., None] == end, empty, x), found, places)
 
     def add_up(self, terms: Outcomes) -> Actions:
@@ -187,6 +203,21 @@ class Storage:
         if self.layout is None:
             return [total([w * x[:, None, None]]) for (w,) in weights]
         return self._linear(_average, _average_transposed, (self, weights), [x])
+
+    def sent(self, weights: Outcomes, mass: Actions, to: Array) -> Array:
+        """`to` plus the transpose of `average`, for the few rows of `only`. It adds in place."""
+        assert self.layout is not None
+        groups = zip(weights, self.at_action(mass), strict=True)
+        flows = [[jnp.where(w == 0, 0, w * x) for w in group] for group, x in groups]
+        if self.layout.place is not None and self.layout.pair is not None:
+            # A block may keep rows that are not among the chosen, and those send nothing.
+            sizes = np.cumsum([0, *(pair.size for pair in self.layout.pair)])
+            for i, pair in enumerate(self.layout.pair):
+                real = self.layout.place.ravel()[pair] == sizes[i] + np.arange(pair.size)
+                flows[i] = [jnp.where(real[..., None], x, 0) for x in flows[i]]
+        for index, flow in zip(*map(jax.tree.leaves, (self.next_state(), flows)), strict=True):
+            to = to.at[index].add(flow, mode="promise_in_bounds", wrap_negative_indices=False)
+        return to
 
     def follow(self, preference: Actions, weights: Outcomes) -> Callable[[Array], Array]:
         """`average` under each state's preferred action, which gathers A times less.
@@ -257,7 +288,7 @@ class Storage:
         """A small model in which every state acts as `state[r]` does, for layouts of one block.
 
         Returns its storage; the state `[R, S']` for which each of its states stands, the first
-        being `state[r]`; and each outcome's flat place `[R, S', A, K]` in the model, or −1.
+        being `state[r]`; and each outcome's flat place `[R, A, K]` in the model, or −1.
         """
         assert self.layout is not None
         (block,) = self.layout.next_state
@@ -266,7 +297,6 @@ class Storage:
         states = jnp.column_stack([state, block.T[state].reshape(len(state), -1)])
         edge = self.layout.edge
         places = state[:, None, None] * row.size + row if edge is None else edge[0].T[state]
-        places = jnp.broadcast_to(places[:, None], (len(state), *table.shape))
         return Storage(from_table(table), len(table), self.n_actions), states, places
 
     def _linear(self, forward: Callable, transpose: Callable, constants: Any, x: list) -> Any:
@@ -285,6 +315,10 @@ class Storage:
             0 if self.layout is None else 8 if ragged else min(16, UNROLLED_TERMS // len(blocks))
         )
         return [split(block, len(block) <= widest) for block in blocks]
+
+
+def _is_outcomes(x: Any) -> bool:
+    return isinstance(x, list) and isinstance(x[0], list)
 
 
 def _concatenate(parts: list[Array], last: float | None = None) -> Array:

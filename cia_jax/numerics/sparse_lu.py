@@ -25,13 +25,16 @@ def banded(
 ) -> Callable:
     """`Matrix.of_chain(...).factorised()` for a narrow band, in a fifth of the time."""
     from scipy.linalg import lapack
+    from scipy.sparse import coo_array
 
     # LAPACK's storage of the transpose, which is dominant by columns. No row is then exchanged.
-    rows = 3 * band + 1
-    places = tail.astype(np.intp) * (rows - 1) + head + 2 * band
-    table = -np.bincount(places, weight, rows * len(leak)).reshape(-1, rows)
+    entries = np.negative(weight, dtype=float), (tail, head - tail + 2 * band)
+    table = coo_array(entries, (len(leak), 3 * band + 1)).toarray()
     table[:, 2 * band] = 0
-    table[:, 2 * band] = _diagonal(leak - table @ np.ones(rows))
+    table[:, 2 * band] = _diagonal(leak - table @ np.ones(3 * band + 1))
+    if band == 1:  # Walks, queues and stocks have routines of their own, which take half as long.
+        *parts, _ = lapack.dgttrf(table[:-1, 3], table[:, 2], table[1:, 1])
+        return lambda b, transposed=False: lapack.dgttrs(*parts, b, "TN"[transposed])[0]
     factors, pivots, _ = lapack.dgbtrf(table.T, band, band, overwrite_ab=True)
     return lambda b, transposed=False: lapack.dgbtrs(
         factors, band, band, b, pivots, not transposed

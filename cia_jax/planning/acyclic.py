@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..numerics.compensated import two_sum
 from ..numerics.softmax import finite_part
 from .backup import Backup
 from .chain import Chain
@@ -19,14 +19,15 @@ def solve(problem: Problem) -> Solution:
     backup, storage = Backup.of(problem), problem.storage
     assert storage.schedule is not None
 
-    def back_up(values: tuple[Array, Array], rows: Array) -> tuple[tuple[Array, Array], None]:
-        high, low = values
-        part = storage.only(rows, backup)
-        high = _written(high, rows, finite_part(part.sweep(high + low)))
-        # Centred on that first answer, a second backup finds what its rounding left out.
+    def back_up(values: tuple[Array, Array], chunk: tuple) -> tuple[tuple[Array, Array], None]:
+        (high, low), (rows, first_row) = values, chunk
+        part = storage.only(rows, backup, first_row)
+        # The best action's value is a rough answer. Centred on it, the backup keeps every digit.
+        high = _written(high, rows, finite_part(part.hard_sweep(high + low)))
         return (high, _written(low, rows, part.centred(high).sweep(low, precise=True))), None
 
-    (high, low), _ = lax.scan(back_up, (backup.zeros, backup.zeros), storage.schedule.chunks)
+    chunks = storage.schedule.chunks, storage.schedule.first_rows
+    high, low = two_sum(*lax.scan(back_up, (backup.zeros, backup.zeros), chunks)[0])
     fits = jnp.isfinite(high.sum(0) * 0 + finite_part(low).sum(0))
     status = jnp.where(fits, Status.CONVERGED, Status.OUT_OF_PRECISION)
     status = jnp.where(problem.arrays.valid, status, Status.BAD_INPUT).astype(jnp.int32)
@@ -46,24 +47,25 @@ def substitution(chain: Chain) -> Callable[[Array, bool], Array]:
     """A function `(b, transposed) -> x` that solves `(I − P) x = b` in one pass."""
     storage = chain.transitions.storage
     assert storage.schedule is not None
-    chunks = storage.schedule.chunks
+    chunks = storage.schedule.chunks, storage.schedule.first_rows
 
-    def pull(x: Array, rows: Array) -> tuple[Array, None]:
-        part = storage.only(rows, chain)
-        return _written(x, rows, part.transitions.storage.at_rows(x) + part.pull(x)), None
+    def pull(x: Array, chunk: tuple) -> tuple[Array, None]:
+        part = storage.only(chunk[0], chain, chunk[1])
+        return _written(x, chunk[0], part.transitions.storage.at_rows(x) + part.pull(x)), None
 
-    def push(mass: Array, rows: Array) -> tuple[Array, None]:
-        part = storage.only(rows, chain)
-        here = mass.at[rows].get(mode="fill", fill_value=0)
-        flows = jax.tree.map(lambda w: jnp.where(w == 0, 0, w * here), part.weights())
-        chosen = part.transitions.storage
-        assert chosen.layout is not None
-        return mass.at[chosen.layout.next_state[0]].add(chosen.join(flows)[0]), None
+    def push(mass: Array, chunk: tuple) -> tuple[Array, None]:
+        part, here = storage.only(chunk[0], chain, chunk[1]), _read(mass, chunk[0])
+        flow = [jnp.where(f == 0, 0, f * here) for f in part.flow]
+        return part.transitions.storage.sent(part.transitions.onward, flow, mass), None
 
     def solve(b: Array, transposed: bool = False) -> Array:
         return lax.scan(push if transposed else pull, b, chunks, reverse=transposed)[0]
 
     return solve
+
+
+def _read(table: Array, rows: Array) -> Array:
+    return table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def _written(table: Array, rows: Array, x: Array) -> Array:

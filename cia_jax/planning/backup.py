@@ -357,7 +357,8 @@ class Backup:
         The best policy makes it tight, so it has V's derivative, even among ties at β = 0.
         """
         q = self.action_values(value)
-        mean = total(each(lambda p, q: p * finite_part(q), choice.policy, q))
+        # Masked by the policy, so that reverse mode need not work Q out again.
+        mean = total(each(lambda p, q: p * jnp.where(p > 0, q, 0), choice.policy, q))
         acting = mean + self.temperature * self.bonus(choice)
         return jnp.where(self.terminal, finite_part(self.terminal_value), acting)
 

@@ -45,17 +45,21 @@ def log_policy_at(plan: Plan, member: Array, state: Array) -> Array:
         lane = member if len(x) > 1 else jnp.zeros_like(member)
         return everywhere(x)[lane.reshape(-1, *(1,) * (index[0].ndim - 1 if index else 0)), *index]
 
+    def alike(x: Array | None) -> Array | None:
+        return None if x is None else jnp.broadcast_to(x[:, None], (*states.shape, *x.shape[1:]))
+
     def by_outcome(x: Array | None) -> Array | None:
         found = rows(None if x is None else x.reshape(len(x), -1), jnp.maximum(outcomes, 0))
-        return None if found is None else jnp.where(outcomes < 0, jnp.zeros_like(found), found)
+        return alike(None if found is None else jnp.where(outcomes < 0, False, found))
 
-    acting = jnp.broadcast_to(state[:, None], states.shape)
     given = problem.arrays
     changes: dict[str, Any] = {
         name: by_outcome(getattr(given, name))
         for name in ("probability", "outcome_reward", "terminated")
     }
-    changes |= {name: rows(getattr(given, name), acting) for name in ("reward", "action_prior")}
+    changes |= {
+        name: alike(rows(getattr(given, name), state)) for name in ("reward", "action_prior")
+    }
     changes |= {
         name: rows(getattr(given, name), states)
         for name in ("terminal", "initial", "terminal_value")
@@ -70,7 +74,7 @@ def log_policy_at(plan: Plan, member: Array, state: Array) -> Array:
     tables |= {name: rows(getattr(solved, name)) for name in ("status", "level")}
 
     def kernel(problem: Problem, solution: Solution) -> Array:
-        log_policy = jnp.concatenate(Policy.of(problem, solution, jnp.arange(1)).choice.log_policy)
+        log_policy = jnp.concatenate(Policy.of(problem, solution, 1).choice.log_policy)
         return nan_unless(solution.status == Status.CONVERGED, log_policy[:, 0].T)
 
     excerpt = dataclasses.replace(

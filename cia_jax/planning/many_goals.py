@@ -108,7 +108,7 @@ def tangent(
     by which an outcome's weight has moved. Every goal has the same c, and P is a constant, so
     derivatives need no table of actions for each goal. `solve(b, transposed)` inverts `I − P`.
     """
-    assert solution.resting is not None
+    assert solution.resting is not None and solution.level is not None
     temperature, terminal = problem.arrays.temperature[0], problem.arrays.terminal.T
     y = _growth(flip(solution.relative + solution.level) / temperature)
     stopped = terminal | solution.resting.T

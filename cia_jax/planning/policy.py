@@ -33,10 +33,12 @@ class Policy(NamedTuple):
     choice: Choice
 
     @classmethod
-    def of(cls, problem: Problem, solution: Solution, rows: Array | None = None) -> "Policy":
-        """Recovers the policy from the values. With `rows`, only its `choice` at those states."""
+    def of(cls, problem: Problem, solution: Solution, rows: int | None = None) -> "Policy":
+        """Recovers the policy from the values. With `rows`, only its `choice` at the first few."""
         backup = Backup.of(problem)
-        backup = backup if rows is None else problem.storage.only(rows, backup)
+        backup = (
+            backup if rows is None else problem.storage.only(jnp.arange(rows), backup, jnp.int32(0))
+        )
         centred, relative = _centred(backup, solution), solution.relative.T
         q, policy, log_policy = centred.choose(centred.action_values(relative))
         # An action that is nearly certain gets its tiny log from the others' probabilities.
@@ -120,8 +122,8 @@ def tangent(problem: Problem, d_problem: Problem, solution: Solution) -> tuple[A
             x = solver(Sum(b, b.sum(0)), transposed)
             return x.rest + x.level
 
-        change = many_goals.tangent(problem, d_problem, solution, chains, solve)
-        return change, jnp.zeros_like(change[:, :1])
+        whole = many_goals.tangent(problem, d_problem, solution, chains, solve)
+        return whole, jnp.zeros_like(whole[:, :1])
 
     policy = Policy.of(problem, solution)
 

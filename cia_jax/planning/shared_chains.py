@@ -109,10 +109,10 @@ def _entries(equation: Equation, chains: Chains, chosen: np.ndarray) -> Iterator
         gap = np.where(here > -np.inf, equation.reward[at] + last[lane, head[at]] - here, -np.inf)
         yield edge, lane, equation.prior[at] * np.exp(np.minimum(gap / equation.temperature, 700))
         return
-    for lane in range(len(last)):
-        q = equation.reward + np.where(ends, last[lane, head], value(lane)[head])
+    for goal in range(len(last)):
+        q = equation.reward + np.where(ends, last[goal, head], value(goal)[head])
         q += equation.temperature * np.log(equation.prior)
         peak = np.full(equation.size, np.finfo(float).min)
         np.maximum.at(peak, tail, q)
         weight = np.exp((q - peak[tail]) / equation.temperature)
-        yield slice(None), lane, _over(weight, np.bincount(tail, weight)[tail])[chosen]
+        yield slice(None), goal, _over(weight, np.bincount(tail, weight)[tail])[chosen]

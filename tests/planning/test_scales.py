@@ -90,6 +90,38 @@ def test_a_model_with_no_cycle_takes_one_pass_and_keeps_its_digits():
     close(cia.occupancy(plan).state, 1, np.float32)
 
 
+@pytest.mark.parametrize(("backup", "shuffled"), [("soft", False), ("exact", True)])
+def test_a_hub_or_another_numbering_still_takes_one_pass(backup, shuffled, x64):
+    """Nine ages of 50 states. One action at the first leads anywhere, and others to 1 or 5."""
+    rng, size = np.random.default_rng(0), 450
+    state, action = np.indices((size - 50, 2)).reshape(2, -1)
+    count = np.where(rng.random(len(state)) < 0.1, 5, 1)
+    count[0] = 400
+    state, action, chance = state.repeat(count), action.repeat(count), 1 / count.repeat(count)
+    next_state = 50 * (state // 50 + 1) + rng.integers(50, size=len(state))
+    next_state[:400] = np.arange(50, size)
+    name = rng.permutation(size) if shuffled else np.arange(size)
+    ends = np.isin(np.arange(size), name[-50:])
+    mdp = cia.MDP.from_edges(name[state], action, name[next_state], chance, terminal=ends)
+    assert mdp.layout.place is not None
+
+    @jax.jit(static_argnums=1)
+    def figures(reward, horizon):
+        def total(reward):
+            options = {"discount": 1, "horizon": horizon, "backup": backup}
+            plan = cia.solve(mdp.replace(reward=reward), temperature=[0.3, 2], **options)
+            value = plan.value[:, 0] if horizon else plan.value
+            return (value**2).sum(), (value, cia.evaluate(plan).believed_return, plan.iterations)
+
+        return jax.grad(total, has_aux=True)(reward)
+
+    reward = rng.normal(size=(size, 2))
+    (slope, ours), (expected, theirs) = figures(reward, None), figures(reward, 9)
+    assert (ours[2] == 1).all()
+    for x, y in zip((slope, *ours[:2]), (expected, *theirs[:2]), strict=True):
+        close(x, y)
+
+
 def test_a_cycle_that_a_new_terminal_opens_is_seen():
     state = np.arange(200)
     ring = cia.MDP.from_edges(state, 0 * state, (state + 1) % 200, reward=-np.ones((200, 1)))
