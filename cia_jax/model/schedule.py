@@ -51,7 +51,8 @@ def schedule_of(mdp: Any) -> Schedule | None:
         level = _levels(state, next_state, acting & ~never, size) if never.any() else None
     if level is None:
         return None
-    return checks.on_device(Schedule(*_chunks(level), terminal, bool(level.max() < _SHALLOW)))
+    chunks, first_rows, ends = checks.on_device((*_chunks(level), terminal))
+    return Schedule(chunks, first_rows, ends, bool(level.max() < _SHALLOW))
 
 
 def _in_all(flags: Any, size: int) -> np.ndarray:

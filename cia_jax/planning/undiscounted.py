@@ -120,9 +120,7 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
 
     # One linear solve serves both: its source is the residual, or 1 for each step.
     size = jnp.maximum(jnp.abs(iterate.offset), now.terms).max(0)
-    damping = jnp.where(
-        stepping & ~checking & ~discounted, abs(near.source) / (_LONGEST_STEP * size), 0
-    )
+    damping = jnp.where(stepping & ~checking & ~discounted, _damping(state, now, near, size), 0)
     step = linear.inverse(now.chain.stopped(damping), method.linear)(
         jnp.where(measuring, 1, jnp.where(stepping & ~near.overflowed, near.source, 0)),
         jnp.where(measuring, 1, near.goal) / 4,
@@ -167,6 +165,16 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
         resting=jnp.where(state.iterate.running, resting, state.resting),
     )
     return _next_phase(new, state.iterate.running, discounted, unsure, settled | checking)
+
+
+def _damping(state: _State, now: Residual, near: Convergence, size: Array) -> Array:
+    """The chance of stopping at each state that bounds a Newton step, whatever the policy.
+
+    On free loops it also bounds the rounding that a policy which dawdles would add up. That could
+    lift the values onto a fixed point above the true one.
+    """
+    most_noise = max(8 * float(jnp.finfo(size.dtype).eps), 1e-10)
+    return (abs(near.source) / _LONGEST_STEP + state.free_loops * now.rounding / most_noise) / size
 
 
 def _with_blur(backup: Backup, state: _State) -> Iterate:

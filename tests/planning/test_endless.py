@@ -171,14 +171,20 @@ def test_a_large_free_region_is_not_overshot(dtype):
     )
 
 
-def test_a_best_policy_that_dawdles_is_vouched_for_by_one_that_does_not():
-    side, size = 16, 256
-    terminal = np.random.default_rng(0).random(size) < 0.1
-    terminal[[0, 1, side, size - 2, size - 1 - side, size - 1]] = [False] * 5 + [True]
+@pytest.mark.parametrize(("side", "seeds"), [(16, [0]), (32, [0, 1, 2, 9, 11])])
+def test_a_slippery_lake_whose_best_policy_dawdles_for_ages(side, seeds):
+    size = side**2
+    terminal = np.array([np.random.default_rng(seed).random(size) < 0.1 for seed in seeds])
+    terminal[:, [0, 1, side, size - 2, size - 1 - side, size - 1]] = [False] * 5 + [True]
     next_state, probability = cia.Grid.open(side, side).successors(slip=2 / 3)
     reward = (probability * (next_state == size - 1)).sum(-1)
     mdp = cia.MDP.from_successors(next_state, probability, reward, terminal=terminal)
     plan = cia.solve(mdp, temperature=0, discount=1)
-    np.testing.assert_allclose(plan.value[0], 1, rtol=1e-5)
+    # Values are chances, and a policy that ends earns them, so none can be far from the best.
+    np.testing.assert_allclose(plan.value.max(-1), 1, rtol=1e-5)
+    if side == 16:
+        np.testing.assert_allclose(plan.value[0, 0], 1, rtol=1e-5)
     earned = cia.evaluate(plan).expected_return
-    np.testing.assert_allclose(earned, plan.value[~terminal].mean(), rtol=1e-3)
+    np.testing.assert_allclose(earned, (plan.value * mdp.initial).sum(-1), rtol=1e-3)
+    within_reach = cia.start_value(mdp, temperature=0, horizon=5000)
+    assert (plan.value > within_reach - 1e-5).all()
