@@ -32,13 +32,17 @@ def simulate(mdp, discount, episodes, steps):
     return cia.Demonstrations.from_rollout(cia.rollout(jax.random.key(0), plan, episodes, steps))
 
 
-def our_gradient(mdp, discount, demos, weights, features):
+def likelihood_gradient(mdp, discount, demos):
     def likelihood(weights, features):
         plan = cia.solve(mdp.replace(reward=reward_of(features, weights)), discount=discount)
         return cia.log_likelihood(plan, demos).sum()
 
+    return jax.grad(likelihood)
+
+
+def our_gradient(mdp, discount, demos, weights, features):
     jax.clear_caches()  # Simulating the choices has traced parts of the solver.
-    return compiled("cia_jax", jax.grad(likelihood), weights, features)
+    return compiled("cia_jax", likelihood_gradient(mdp, discount, demos), weights, features)
 
 
 def bus(batch, n_states):
@@ -79,6 +83,10 @@ def bus(batch, n_states):
         our_gradient(mdp, discount, demos, costs, features),
         compiled("plain JAX, Newton", theirs, costs, features),
     ]
+    if batch:
+        one = jax.jit(likelihood_gradient(mdp, discount, demos))
+        members, table = list(jnp.asarray(costs)), jnp.asarray(features)
+        sides.append(Side("cia_jax, one by one", lambda: [one(x, table) for x in members]))
     return Workload(sides, rtol=1e-6)
 
 

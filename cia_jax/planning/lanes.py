@@ -20,6 +20,8 @@ UNROLLED_WORK = 2**16
 LARGE_WORK = 2**13
 # A group of lanes has at least this many outcomes, or starting its kernels would cost more.
 _GROUP_WORK = 2**18
+# The entries of dense factors that an accelerator holds at once.
+_MOST_FACTORS = 2**28
 
 
 def batch_shape(problem: Problem, *tables: Any) -> tuple[int, ...]:
@@ -47,38 +49,52 @@ def over_lanes(kernel: Callable, problem: Problem, *tables: Any) -> Any:
 def in_groups(kernel: Callable, problem: Problem, *tables: Any) -> Any:
     """`kernel(problem, *tables)` on one axis of lanes, for a kernel that iterates until all end.
 
-    On a CPU, large sparse problems are taken a few lanes at a time. Quick lanes then wait only for
-    their own group, and the width is one for which XLA emits vector code: 12 lanes would otherwise
-    take five times as long as 16. Dense factors are made in groups that bound their memory.
+    Lanes are taken a few at a time, so that quick ones wait only for their own group.
     """
-    n_lanes, storage = len(problem.arrays.temperature), problem.storage
+    n_lanes = len(problem.arrays.temperature)
     mesh, method = jax.typeof(problem.arrays.temperature).sharding.mesh, problem.method
-    if storage.schedule:
+    if problem.storage.schedule:
         return kernel(problem, *tables)
     if mesh.auto_axes:
         uses_host = method.undiscounted or method.linear == "sparse"
         return _apart(kernel, mesh, problem, tables) if uses_host else kernel(problem, *tables)
-    width, on_cpu = n_lanes, jax.default_backend() == "cpu"
-    if problem.method.linear == "dense":
-        n_groups = -(-n_lanes * storage.n_states**2 // (2**22 if on_cpu else 2**28))
-        width = -(-n_lanes // n_groups)
-    elif on_cpu and storage.large and storage.layout:
-        fewest = _GROUP_WORK / problem.arrays.probability[0].size
-        widths = [1, 2, 4, 8, *range(16, max(16, int(fewest)) + 1, 16)]
-        # A group costs its width, three lanes more for its gathers, and the start of its kernels.
-        width = min(widths, key=lambda w: -(-n_lanes // w) * (w + 3 + fewest / 8))
+    width = _group_width(problem)
     if width == n_lanes:
         return kernel(problem, *tables)
+
+    large = width * problem.arrays.probability[0].size >= LARGE_WORK
+    storage = dataclasses.replace(problem.storage, large=large)
 
     def run(lanes: Array) -> Any:
         operands = problem.arrays, tables
         arrays, rest = jax.tree.map(lambda x: x[lanes] if len(x) > 1 else x, operands)
-        return kernel(dataclasses.replace(problem, arrays=arrays), *rest)
+        return kernel(dataclasses.replace(problem, storage=storage, arrays=arrays), *rest)
 
     # The last group is filled up with repeats.
     groups = np.minimum(np.arange(n_lanes + -n_lanes % width), n_lanes - 1).reshape(-1, width)
     results = jax.lax.map(run, groups)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:n_lanes], results)
+
+
+def _group_width(problem: Problem) -> int:
+    """The number of lanes to take side by side."""
+    n_lanes, storage, given = len(problem.arrays.temperature), problem.storage, problem.arrays
+    outcomes, factorises = given.probability[0].size, problem.method.linear == "dense"
+    if jax.default_backend() != "cpu":
+        n_groups = -(-n_lanes * storage.n_states**2 // _MOST_FACTORS) if factorises else 1
+        return -(-n_lanes // n_groups)
+    work = storage.n_states**2 if factorises else outcomes
+    if n_lanes * work < _GROUP_WORK / 4 if factorises else not (storage.large and storage.layout):
+        return n_lanes
+    # Sweeps grow as 1 / (1 − discount), so the most patient lane would hold up all the others.
+    if not factorises and np.size(given.discount) > 1 and outcomes >= LARGE_WORK:
+        return 1
+    # XLA emits vector code for these widths: 12 lanes would take five times as long as 16.
+    fewest = _GROUP_WORK / work
+    widths = [1, *[2] * (not factorises), 4, 8, *range(16, max(16, int(fewest)) + 1, 16)]
+    # A group costs its width, a few lanes more for its gathers, and the start of its kernels.
+    overhead = (0.5 if factorises else 3) + fewest / 8
+    return min(widths, key=lambda w: -(-n_lanes // w) * (w + overhead))
 
 
 def _apart(kernel: Callable, mesh: Any, problem: Problem, tables: tuple) -> Any:
