@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..numerics import graphs
+
 
 @dataclass(frozen=True, eq=False)
 class Network:
@@ -21,11 +23,6 @@ class Network:
 
     def reaching(self, goal: np.ndarray) -> np.ndarray:
         """`[S]`: true for the nodes with a route to some `goal` node."""
-        from scipy.sparse import coo_array, csgraph
-
-        usable, n_nodes = self.open_links(goal), len(self.through)
-        # SciPy's graph routines take 32-bit indices only.
-        ends = self.head[usable].astype(np.int32), self.tail[usable].astype(np.int32)
-        backwards = coo_array((np.ones(usable.sum()), ends), shape=(n_nodes, n_nodes))
-        sources = np.flatnonzero(goal)
-        return np.isfinite(csgraph.dijkstra(backwards.tocsr(), indices=sources, min_only=True))
+        usable = self.open_links(goal)
+        ends = self.tail[usable], self.head[usable]
+        return graphs.reaching(*ends, len(self.through), np.flatnonzero(goal))

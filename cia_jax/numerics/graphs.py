@@ -52,6 +52,13 @@ def shortest_paths(
     return csgraph.dijkstra(reverse, indices=target, return_predecessors=True)
 
 
+def reaching(tail: np.ndarray, head: np.ndarray, size: int, targets: np.ndarray) -> np.ndarray:
+    """Flags the nodes with a path to one of the targets, and those themselves."""
+    from scipy.sparse import csgraph
+
+    return csgraph.dijkstra(_adjacency(head, tail, size), indices=targets, min_only=True) < np.inf
+
+
 def longest_paths(tail: np.ndarray, head: np.ndarray, rank: np.ndarray) -> np.ndarray:
     """The most edges on any path from each node, in a graph with this topological rank."""
     # A path's cost is the rank of its start less its number of edges, so the shortest is longest.

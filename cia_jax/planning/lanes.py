@@ -87,7 +87,8 @@ def _group_width(problem: Problem) -> int:
     if n_lanes * work < _GROUP_WORK / 4 if factorises else not (storage.large and storage.layout):
         return n_lanes
     # Sweeps grow as 1 / (1 − discount), so the most patient lane would hold up all the others.
-    if not factorises and np.size(given.discount) > 1 and outcomes >= LARGE_WORK:
+    discounts = 1 if given.discount is None else len(given.discount)
+    if discounts > 1 and outcomes >= LARGE_WORK and not factorises:
         return 1
     # XLA emits vector code for these widths: 12 lanes would take five times as long as 16.
     fewest = _GROUP_WORK / work

@@ -142,8 +142,7 @@ def _resting(graph: Graph) -> np.ndarray:
     resting, free = np.zeros(graph.end, bool), (graph.reward == 0) & ~graph.ends
     if not free.any():
         return resting
-    nothing, anywhere = np.zeros(len(free)), np.ones(len(free), bool)
-    can_end = graph.ways_out(anywhere, nothing, np.empty(0), np.empty(0))[0] < np.inf
+    can_end = graphs.reaching(graph.tail, graph.head, graph.end + 1, np.array([graph.end]))
     free &= ~can_end[graph.tail]
     # Above temperature 0, staying loses nothing only if it takes the prior's whole weight.
     weight = np.where(graph.temperature[graph.tail] > 0, np.exp(graph.log_prior), 1)

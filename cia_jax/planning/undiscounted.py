@@ -7,7 +7,7 @@ expected number of steps has been bounded, which proves that it ends.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -107,56 +107,64 @@ def _restarted(backup: Backup, method: Method, asking: Array, state: _State) -> 
     return new._replace(pace=new.pace._replace(effort=effort))
 
 
+class _Roles(NamedTuple):
+    """What one round does for each running lane."""
+
+    stepping: Array
+    """A Newton step."""
+    measuring: Array
+    """Its residual is rounding, and its number of steps is yet to be bounded."""
+    bounded: Array
+    """Nothing: its residual is rounding, and that bound is known."""
+    checking: Array
+    """Its ties were widened, and what that policy earns is compared with the values."""
+
+    @classmethod
+    def of(cls, state: _State, near: Convergence, steps: Array) -> Self:
+        running = state.iterate.running
+        checking = running & (state.widenings > 0)
+        settled = running & ~checking & (near.settled | state.solved)
+        measuring = settled & (steps == jnp.inf)
+        return cls(running & ~settled & ~checking, measuring, settled & ~measuring, checking)
+
+
 def _round(backup: Backup, method: Method, state: _State) -> _State:
     """A Newton step in the lanes that need one, and a bound on the steps in the settled ones."""
-    iterate, pace, discounted = _with_blur(backup, state), state.pace, backup.leak > 0
+    iterate, discounted, blind = _with_blur(backup, state), backup.leak > 0, state.phase == _BLIND
     now, resting, rest_gap = _residual(backup, iterate, state.may_rest)
     near, slight = _convergence(backup, method, state, now)
-    checking = iterate.running & (state.widenings > 0)
-    settled = iterate.running & ~checking & (near.settled | state.solved)
     steps = jnp.where(discounted, 1 / backup.leak, _steps_from_costs(now, iterate))
     steps = jnp.where(state.solved, jnp.minimum(steps, len(resting)), steps)
-    measuring, stepping = settled & (steps == jnp.inf), iterate.running & ~settled
+    roles = _Roles.of(state, near, steps)
 
-    # One linear solve serves both: its source is the residual, or 1 for each step.
-    size = jnp.maximum(jnp.abs(iterate.offset), now.terms).max(0)
-    damping = jnp.where(stepping & ~checking & ~discounted, _damping(state, now, near, size), 0)
-    step = linear.inverse(now.chain.stopped(damping), method.linear)(
-        jnp.where(measuring, 1, jnp.where(stepping & ~near.overflowed, near.source, 0)),
-        jnp.where(measuring, 1, near.goal) / 4,
-        jnp.where(measuring | checking, 0, near.forcing),
-        pace.allowance(stepping & near.slow & iterate.finished),
-        pace.effort,
-        False,
-    )
-    longest = jnp.abs(step.x).max(0)
-    measured, steps = measuring & _bounds_steps(now, step), jnp.where(measuring, 2 * longest, steps)
-
+    step, longest, too_long = _solved(method, state, now, near, roles, discounted)
+    measured = roles.measuring & _bounds_steps(now, step)
+    steps = jnp.where(roles.measuring, 2 * longest, steps)
     # Values that creep up for ever have a residual of about the temperature over the steps.
     creeping = (backup.temperature > 0) & (steps * now.doubt.max(0) > backup.temperature / 8)
-    unsure, blind = measuring & (~measured | creeping), state.phase == _BLIND
+    unsure = roles.measuring & (~measured | creeping)
+
     overdue = (state.rounds >= 8) & (state.rounds & (state.rounds - 1) == 0)
-    suspect = unsure | (stepping & (state.free_loops | overdue | ~(longest <= size)))
-    suspect &= ~discounted & ~blind
+    moving = (roles.stepping | roles.checking) & (state.free_loops | overdue | too_long)
+    suspect = (unsure | moving) & ~discounted & ~blind
     grows, tie = lax.cond(
         anywhere(suspect),
         lambda: _inspected(backup, state, now, resting, rest_gap, suspect),
         lambda: (jnp.zeros_like(suspect), backup.zeros),
     )
     trapped = tie.sum(0) > 0
-    repairs = state.repairs + trapped
+    repairs, sound = state.repairs + trapped, ~trapped & step.finished
 
-    done = (settled & ~measuring) | (measured & ~trapped & ~(blind & unsure))
+    done = roles.bounded | (measured & ~trapped & ~(blind & unsure))
     iterate = iterate.ending(grows, Status.NO_FINITE_SOLUTION)
     iterate = concluded(iterate, now, near, done, steps, method)
-    unbounded = unsure & ~trapped & step.finished
-    iterate = iterate.ending(unbounded | (repairs > _MOST_REPAIRS), Status.OUT_OF_PRECISION)
-    iterate = _checked(iterate, now, step, checking & ~trapped & step.finished)
+    iterate = iterate.ending((unsure & sound) | (repairs > _MOST_REPAIRS), Status.OUT_OF_PRECISION)
+    iterate = _checked(iterate, now, step, roles.checking & sound)
 
-    stepping &= ~trapped & ~checking & iterate.running
+    stepping = roles.stepping & ~trapped & iterate.running
     sweep = functools.partial(swept, functools.partial(_sweep, now, iterate, state.may_rest))
     step = step._replace(effort=step.effort.plus(_INSPECTION * anywhere(suspect)))
-    iterate, pace = improved(iterate, now, near, step, stepping, pace, method, sweep, slight)
+    iterate, pace = improved(iterate, now, near, step, stepping, state.pace, method, sweep, slight)
     new = state._replace(
         iterate=_repaired(iterate, now, tie),
         pace=pace,
@@ -164,7 +172,35 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
         repairs=repairs,
         resting=jnp.where(state.iterate.running, resting, state.resting),
     )
-    return _next_phase(new, state.iterate.running, discounted, unsure, settled | checking)
+    active = state.iterate.running
+    return _next_phase(new, active, discounted, unsure, active & ~roles.stepping)
+
+
+def _solved(
+    method: Method,
+    state: _State,
+    now: Residual,
+    near: Convergence,
+    roles: _Roles,
+    discounted: Array,
+) -> tuple[linear.Attempt, Array, Array]:
+    """The round's one linear solve, its largest entry, and whether that passes the largest value.
+
+    Its source is the residual, or 1 for each step in a lane that is measuring.
+    """
+    size = jnp.maximum(jnp.abs(state.iterate.offset), now.terms).max(0)
+    damping = jnp.where(roles.stepping & ~discounted, _damping(state, now, near, size), 0)
+    moving = roles.stepping | roles.checking
+    step = linear.inverse(now.chain.stopped(damping), method.linear)(
+        jnp.where(roles.measuring, 1, jnp.where(moving & ~near.overflowed, near.source, 0)),
+        jnp.where(roles.measuring, 1, near.goal) / 4,
+        jnp.where(roles.measuring | roles.checking, 0, near.forcing),
+        state.pace.allowance(moving & near.slow & state.iterate.finished),
+        state.pace.effort,
+        False,
+    )
+    longest = jnp.abs(step.x).max(0)
+    return step, longest, ~(longest <= size)
 
 
 def _damping(state: _State, now: Residual, near: Convergence, size: Array) -> Array:
