@@ -51,6 +51,8 @@ class _State(NamedTuple):
     phase: Array
     repairs: Array
     """How often the policy was found not to end, and was given ties that let it."""
+    careful: Array
+    """Whether this is a second attempt, after one that failed among free loops."""
     widenings: Array
     """How often its episodes were too long to vouch for, and its ties were widened."""
     resting: Array
@@ -65,9 +67,8 @@ def solve(problem: Problem) -> Solution:
     iterate, none = first_iterate(backup, problem), backup.zeros != 0
     hopeful, count = method.linear == "dense" or problem.storage.layout is None, iterate.stalls
     phase = count + jnp.where(hopeful | (backup.leak > 0), _BLIND, _ASKING)
-    start = _State(
-        iterate, Pace.first(), jnp.int32(0), phase, count, count, none, none, none[0], none[0]
-    )
+    no = none[0]
+    start = _State(iterate, Pace.first(), jnp.int32(0), phase, count, no, count, none, none, no, no)
 
     def advance(state: _State) -> _State:
         asking = state.iterate.running & ((state.phase == _ASKING) | (state.phase == _PROBED))
@@ -206,11 +207,11 @@ def _solved(
 def _damping(state: _State, now: Residual, near: Convergence, size: Array) -> Array:
     """The chance of stopping at each state that bounds a Newton step, whatever the policy.
 
-    On free loops it also bounds the rounding that a policy which dawdles would add up. That could
-    lift the values onto a fixed point above the true one.
+    A careful attempt also bounds the rounding that a policy which dawdles would add up, and which
+    can lift the values onto a fixed point above the true one. The price is slower last digits.
     """
     most_noise = max(8 * float(jnp.finfo(size.dtype).eps), 1e-10)
-    return (abs(near.source) / _LONGEST_STEP + state.free_loops * now.rounding / most_noise) / size
+    return (abs(near.source) / _LONGEST_STEP + state.careful * now.rounding / most_noise) / size
 
 
 def _with_blur(backup: Backup, state: _State) -> Iterate:
@@ -274,7 +275,8 @@ def _next_phase(
 ) -> _State:
     """A probe that found no growth, and a blind attempt that is failing, both start again.
 
-    A settled lane with free loops whose steps were too many is checked with wider ties.
+    So does a lane that fails among free loops. If its steps are then still too many, it is checked
+    with wider ties.
     """
     iterate = state.iterate
     failed = iterate.status == Status.OUT_OF_PRECISION
@@ -283,11 +285,13 @@ def _next_phase(
     late = jnp.where(discounted, state.pace.effort.patience == 0, state.rounds > _BLIND_ROUNDS)
     lost = (failed & ~discounted) | (iterate.running & (late | unsure))
     lost &= active & (state.phase == _BLIND)
-    widened = settled & failed & state.free_loops & (state.phase == _SURVEYED)
-    widened &= state.widenings < _MOST_WIDENINGS
+    dawdling = active & failed & state.free_loops & (state.phase == _SURVEYED)
+    widened = dawdling & settled & state.careful & (state.widenings < _MOST_WIDENINGS)
+    lost |= dawdling & ~state.careful
     status = jnp.where(probed | lost | widened, RUNNING, iterate.status)
     return state._replace(
         iterate=iterate._replace(status=status),
+        careful=state.careful | dawdling,
         widenings=state.widenings + widened,
         phase=jnp.where(probed, _PROBED, jnp.where(lost, _ASKING, state.phase)),
     )

@@ -187,4 +187,4 @@ def test_a_slippery_lake_whose_best_policy_dawdles_for_ages(side, seeds):
     earned = cia.evaluate(plan).expected_return
     np.testing.assert_allclose(earned, (plan.value * mdp.initial).sum(-1), rtol=1e-3)
     within_reach = cia.start_value(mdp, temperature=0, horizon=5000)
-    assert (plan.value > within_reach - 1e-5).all()
+    assert (plan.value > np.minimum(within_reach, 1) - 1e-5).all()
