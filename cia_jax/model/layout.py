@@ -74,7 +74,8 @@ def of_pairs(layout: Layout, place: Array) -> tuple[Layout, list[Array]]:
     """A ragged layout for the few pairs at `place` `[A, R]`, and the rows that each block keeps.
 
     Shapes cannot depend on which pairs these are. So a block keeps a row for each of them, or all
-    of its own if those are fewer: a hub is then worked out once, and widens nothing.
+    of its own if those are fewer: a hub is then worked out once, and widens nothing. Such a
+    row belongs to the first copy of its pair, as padding comes last, or to any if it is not chosen.
     """
     wanted, every = place.ravel(), jnp.arange(place.size, dtype=jnp.int32)
     sizes = [block.shape[-1] for block in layout.next_state]
@@ -83,7 +84,7 @@ def of_pairs(layout: Layout, place: Array) -> tuple[Layout, list[Array]]:
     for size in sizes:
         inside, row = (start <= wanted) & (wanted < start + size), wanted - start
         if size < place.size:
-            owner = jnp.zeros(size, jnp.int32).at[jnp.where(inside, row, size)].set(every)
+            owner = jnp.full(size, every[-1]).at[jnp.where(inside, row, size)].min(every)
             rows, spot = jnp.arange(size, dtype=jnp.int32), row
         else:
             owner, rows, spot = every, jnp.clip(row, 0, size - 1), every

@@ -191,7 +191,10 @@ class Storage:
         return self.by_action([total(group) for group in terms], 0)
 
     def dot(self, weights: Outcomes, x: Outcomes, term: Callable = jnp.multiply) -> Actions:
-        """`Σ weight · x` over each action's outcomes, for a finite `x`."""
+        """`Σ weight · x` over each action's outcomes, for a finite `x`.
+
+        `term` multiplies the two, unless a matrix product does it all.
+        """
         w, y = weights[0][0], x[0][0]
         if self.layout is not None or w.shape[-1] > 1 or y.shape[1] >= w.shape[1]:
             return self.add_up(jax.tree.map(term, weights, x))

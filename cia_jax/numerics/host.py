@@ -1,5 +1,6 @@
 """Calling NumPy and SciPy from inside a traced program."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,25 +17,24 @@ def on_host(function: Callable, like: Any, *arguments: Any) -> Any:
     The function must neither change its arguments nor keep them: on a CPU they are XLA's own.
     """
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
-
-    def fill(results: Any, arguments: tuple) -> None:
-        # Infinities and NaN are ordinary values here, as they are on the device.
-        with np.errstate(all="ignore"):
-            jax.tree.map(lambda to, x: np.copyto(to, x, "unsafe"), results, function(*arguments))
-
-    def in_place(*arguments: Any) -> Any:
-        def run(_: Any, *buffers: Any) -> None:
-            fill(*jax.tree.map(np.asarray, buffers))
-
-        return buffer_callback(run, like, vmap_method="sequential")(arguments)
-
     return lax.platform_dependent(
-        *arguments, cpu=in_place, default=lambda *xs: _by_copy(fill, like, xs)
+        *arguments,
+        cpu=functools.partial(in_place, function, like),
+        default=functools.partial(by_copy, function, like),
     )
 
 
-def _by_copy(fill: Callable, like: Any, arguments: tuple) -> Any:
-    """For an accelerator. Float64 travels as pairs of 32-bit words.
+def in_place(function: Callable, like: Any, *arguments: Any) -> Any:
+    """`on_host` for a CPU, whose buffers NumPy reads and writes where they are."""
+
+    def run(_: Any, *buffers: Any) -> None:
+        _fill(function, *jax.tree.map(np.asarray, buffers))
+
+    return buffer_callback(run, like, vmap_method="sequential")(arguments)
+
+
+def by_copy(function: Callable, like: Any, *arguments: Any) -> Any:
+    """`on_host` for an accelerator. Float64 travels as pairs of 32-bit words.
 
     A callback runs in a thread that does not see `with jax.enable_x64()`, where JAX would round.
     """
@@ -46,7 +46,7 @@ def _by_copy(fill: Callable, like: Any, arguments: tuple) -> Any:
 
     def run(arguments: tuple) -> Any:
         results = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
-        fill(*jax.tree.map(viewed, (results, arguments), types))
+        _fill(function, *jax.tree.map(viewed, (results, arguments), types))
         return results
 
     words = jax.pure_callback(run, shapes, _as_words(arguments), vmap_method="sequential")
@@ -55,6 +55,12 @@ def _by_copy(fill: Callable, like: Any, arguments: tuple) -> Any:
         words,
         types[0],
     )
+
+
+def _fill(function: Callable, results: Any, arguments: tuple) -> None:
+    # Infinities and NaN are ordinary values here, as they are on the device.
+    with np.errstate(all="ignore"):
+        jax.tree.map(lambda to, x: np.copyto(to, x, "unsafe"), results, function(*arguments))
 
 
 def _as_words(tree: Any) -> Any:

@@ -39,10 +39,9 @@ def bind(primitive: Any, function: Callable, arguments: tuple, **rules: Any) -> 
     """Calls `function(*arguments)`, on pytrees, as one equation of a `call_primitive`."""
     leaves, inputs = jax.tree.flatten(arguments)
     jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    return jax.tree.unflatten(
-        jax.tree.structure(result),
-        primitive.bind(*leaves, jaxpr=jaxpr, function=function, inputs=inputs, **rules),
-    )
+    outputs: Any = jax.tree.structure(result)
+    params = {"jaxpr": jaxpr, "function": function, "inputs": inputs, "outputs": outputs}
+    return outputs.unflatten(primitive.bind(*leaves, **params, **rules))
 
 
 def is_zero(tangent: Any) -> bool:
@@ -103,11 +102,12 @@ def _linear_transpose(cotangents: Sequence, *leaves: Any, **params: Any) -> list
 
 def _fronted(leaves: Sequence, axes: Sequence, inputs: Any) -> tuple[Any, tuple]:
     """The mapped axes of the constants, and `(constants, x)` with those first and `x` mapped."""
-    size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
+    first, at = next(pair for pair in zip(leaves, axes, strict=True) if pair[1] is not None)
+    size, mesh_axis = first.shape[at], jax.typeof(first).sharding.spec[at]
     n_constants = inputs.children()[0].num_leaves
     mapped = [0 if i >= n_constants or axis is not None else None for i, axis in enumerate(axes)]
     fronted = [
-        x if to is None else batching.bdim_at_front(x, axis, size)
+        x if to is None else batching.bdim_at_front(x, axis, size, mesh_axis)
         for x, axis, to in zip(leaves, axes, mapped, strict=True)
     ]
     return inputs.unflatten(mapped)[0], inputs.unflatten(fronted)
@@ -160,8 +160,8 @@ _trilinear_p = Primitive("trilinear")
 def trilinear(contract: Callable, constants: Any, operands: Sequence, wanted: int) -> Array:
     """The gradient in `operands[wanted]` of a form that is linear in each of its three operands.
 
-    `contract(wanted, constants, operands)` computes it, and need not be differentiable: every
-    derivative is another such gradient. It is given None for the wanted operand.
+    `contract(like, constants, operands)` computes it, and need not be differentiable: every
+    derivative is another such gradient. It is given None for the wanted operand, and its type.
     """
     like = jax.typeof(operands[wanted])
     leaves, inputs = jax.tree.flatten(constants)
@@ -174,7 +174,7 @@ def _run_trilinear(
     *leaves: Array, contract: Callable, inputs: Any, wanted: int, like: Any
 ) -> Array:
     operands = [*leaves[:wanted], None, *leaves[wanted:2]]
-    return contract(wanted, inputs.unflatten(leaves[2:]), operands)
+    return contract(like, inputs.unflatten(leaves[2:]), operands)
 
 
 def _trilinear_jvp(leaves: Sequence, tangents: Sequence, **params: Any) -> tuple[Array, Any]:

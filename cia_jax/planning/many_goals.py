@@ -9,6 +9,7 @@ The host works in float64, where z seldom underflows. If it does, the general so
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -141,8 +142,7 @@ def tangent(
     return flip(temperature * change / y)
 
 
-def _contract(ended: bool, wanted: int, chains: Chains, operands: list) -> Array:
-    like = chains.tables.probability[0] if wanted == 1 else operands[2 - wanted]
+def _contract(ended: bool, like: Any, chains: Chains, operands: list) -> Array:
     return on_host(functools.partial(shared_chains.contract, ended), like, chains, *operands)
 
 

@@ -33,11 +33,13 @@ class Policy(NamedTuple):
     choice: Choice
 
     @classmethod
-    def of(cls, problem: Problem, solution: Solution, rows: int | None = None) -> "Policy":
-        """Recovers the policy from the values. With `rows`, only its `choice` at the first few."""
+    def of(cls, problem: Problem, solution: Solution, n_rows: int | None = None) -> "Policy":
+        """Recovers the policy from the values. With `n_rows`, only those states' `choice`."""
         backup = Backup.of(problem)
         backup = (
-            backup if rows is None else problem.storage.only(jnp.arange(rows), backup, jnp.int32(0))
+            backup
+            if n_rows is None
+            else problem.storage.only(jnp.arange(n_rows), backup, jnp.int32(0))
         )
         centred, relative = _centred(backup, solution), solution.relative.T
         q, policy, log_policy = centred.choose(centred.action_values(relative))

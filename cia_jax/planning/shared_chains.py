@@ -27,6 +27,10 @@ class Chains(NamedTuple):
     """From `z_of`. It means nothing unless the solution was `shared`."""
     shared: Any
 
+    def value(self, lane: Any, state: Any) -> np.ndarray:
+        """V, in float64."""
+        return np.add(self.offset[lane, state], self.relative[lane, state], dtype=float)
+
 
 def z_of(offset: Any, relative: Any, solved: Any, temperature: Any) -> np.ndarray:
     """A multiple of z, which is 0 where no episode ends. As bytes, so that it stays float64."""
@@ -72,7 +76,8 @@ def contract(ended: bool, chains: Chains, mass: Any, factor: Any, x: Any) -> np.
     slot, tail, head = equation.slot[chosen], equation.tail[chosen], equation.head[chosen]
     result = np.zeros(len(chains.tables.pair) if factor is None else z.shape)
     if ended or not chains.shared.all():
-        for edge, lane, flow in _entries(equation, chains, chosen):
+        entries = _endings if chains.shared.all() else _lane_by_lane
+        for edge, lane, flow in entries(equation, chains, chosen):
             places = (tail[edge], lane), slot[edge], (head[edge], lane)
             for operand, place in zip((mass, factor, x), places, strict=True):
                 flow *= 1 if operand is None else operand[place]
@@ -89,30 +94,29 @@ def contract(ended: bool, chains: Chains, mass: Any, factor: Any, x: Any) -> np.
     return result
 
 
-def _entries(equation: Equation, chains: Chains, chosen: np.ndarray) -> Iterator[tuple]:
-    """Lists the entries of P on the chosen edges: a place among those, a lane and a probability."""
-    tail, head, ends, last = (
-        equation.tail,
-        equation.head,
-        equation.ends,
-        chains.tables.terminal_value,
-    )
-    last = np.broadcast_to(last, chains.offset.shape)
+def _endings(equation: Equation, chains: Chains, chosen: np.ndarray) -> Iterator[tuple]:
+    """The entries of P on edges that end the episode, which few do for any one goal.
 
-    def value(lane: Any, state: Any = slice(None)) -> np.ndarray:
-        return np.add(chains.offset[lane, state], chains.relative[lane, state], dtype=float)
+    Each is a place among the chosen edges, a lane and a probability.
+    """
+    last = np.broadcast_to(chains.tables.terminal_value, chains.offset.shape)
+    possible = (last > -np.inf)[:, equation.head[chosen]]
+    lane, edge = np.divmod(np.flatnonzero(possible), len(chosen))
+    at = chosen[edge]
+    here = chains.value(lane, equation.tail[at])
+    gap = equation.reward[at] + last[lane, equation.head[at]] - here
+    # The cap is for a goal's own terminal state, whose edges the caller leaves out.
+    log = np.where(here > -np.inf, np.minimum(gap / equation.temperature, 700), -np.inf)
+    yield edge, lane, equation.prior[at] * np.exp(log)
 
-    if chains.shared.all():
-        # These edges end the episode, which few states allow for any one goal.
-        lane, edge = np.divmod(np.flatnonzero((last > -np.inf)[:, head[chosen]]), len(chosen))
-        here, at = value(lane, tail[chosen[edge]]), chosen[edge]
-        gap = np.where(here > -np.inf, equation.reward[at] + last[lane, head[at]] - here, -np.inf)
-        yield edge, lane, equation.prior[at] * np.exp(np.minimum(gap / equation.temperature, 700))
-        return
-    for goal in range(len(last)):
-        q = equation.reward + np.where(ends, last[goal, head], value(goal)[head])
-        q += equation.temperature * np.log(equation.prior)
+
+def _lane_by_lane(equation: Equation, chains: Chains, chosen: np.ndarray) -> Iterator[tuple]:
+    """The same for any edges, from values whose z may be beyond float64."""
+    tail, head = equation.tail, equation.head
+    earned = equation.reward + equation.temperature * np.log(equation.prior)
+    for lane, last in enumerate(np.broadcast_to(chains.tables.terminal_value, chains.offset.shape)):
+        q = earned + np.where(equation.ends, last[head], chains.value(lane, head))
         peak = np.full(equation.size, np.finfo(float).min)
         np.maximum.at(peak, tail, q)
         weight = np.exp((q - peak[tail]) / equation.temperature)
-        yield slice(None), goal, _over(weight, np.bincount(tail, weight)[tail])[chosen]
+        yield slice(None), lane, _over(weight, np.bincount(tail, weight)[tail])[chosen]

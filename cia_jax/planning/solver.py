@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.interpreters import ad, batching
 
 from ..numerics.primitives import bind, call_primitive, is_zero, moving, tangent_of
@@ -41,23 +42,32 @@ def _solve_lanes(problem: Problem) -> Solution:
     return in_groups(policy_iteration.solve, problem)
 
 
-def _batch(leaves: Sequence, axes: Sequence, *, inputs: Any, **_: Any) -> tuple[list, list]:
+def _batch(
+    leaves: Sequence, axes: Sequence, *, inputs: Any, outputs: Any, **_: Any
+) -> tuple[list, list]:
     """A mapped axis becomes one more batch axis, so it joins the lanes and runs as fast."""
-    (problem,) = inputs.unflatten(
-        [
-            x[None] if at is None else jnp.moveaxis(x, at, 0)
-            for x, at in zip(leaves, axes, strict=True)
-        ]
-    )
-    tables = jax.tree.leaves(problem.storage)
-    if all(len(table) == 1 for table in tables):
+    fronted = [
+        x[None] if at is None else jnp.moveaxis(x, at, 0)
+        for x, at in zip(leaves, axes, strict=True)
+    ]
+    (problem,), solution = inputs.unflatten(fronted), None
+    shares = outputs.unflatten(range(outputs.num_leaves)).shared is not None
+
+    def member(mapped: dict[int, Array]) -> Solution:
+        own = [mapped.get(i, x) for i, x in enumerate(leaves)]
+        return solve_problem(*inputs.unflatten(own))
+
+    # Models with different index tables share no gather.
+    if all(len(table) == 1 for table in jax.tree.leaves(problem.storage)):
         storage = jax.tree.map(lambda x: x[0], problem.storage)
         solution = solve_problem(dataclasses.replace(problem, storage=storage))
-    else:
-        # Models with different index tables share no gather.
-        size = max(map(len, tables))
-        stacked = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), problem)
-        solution = jax.lax.map(solve_problem, stacked)
+        if not shares:
+            solution = dataclasses.replace(solution, shared=None)
+    # And the goals of each member share a factorisation only if members are taken in turn.
+    if solution is None or (shares and solution.shared is None):
+        solution = jax.lax.map(
+            member, {i: fronted[i] for i, at in enumerate(axes) if at is not None}
+        )
     result = jax.tree.leaves(solution)
     return result, [0] * len(result)
 

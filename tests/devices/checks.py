@@ -52,6 +52,8 @@ if jax.process_count() == 1:
     same(values, TEMPERATURES, AxisType.Auto)
     dense = np.asarray(cia.examples.random_mdp(6, 2, batch=8).probability)
     same(lambda p: cia.solve(cia.MDP.from_dense(p, MDP.reward), discount=0.9).value, dense)
+    slope = jax.grad(lambda r: cia.solve(MDP.replace(reward=r), discount=0.9).value.sum())
+    same(jax.vmap(slope), TEMPERATURES[:, None, None] * np.asarray(MDP.reward))
     # The host's part of an undiscounted solve is done for each device's own members.
     grid = cia.examples.grid(21, 21)
     for kind in AxisType.Explicit, AxisType.Auto:

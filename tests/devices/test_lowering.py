@@ -2,12 +2,14 @@
 
 import re
 
+import chex
 import jax
 import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
 import cia_jax as cia
+from cia_jax.numerics import host
 from tests.planning.test_layouts import lopsided
 
 WARM = {"temperature": np.geomspace(0.1, 1, 64)}
@@ -54,3 +56,15 @@ def test_the_main_paths_suit_an_accelerator(path):
     assert all("HIGHEST" in line for line in text.splitlines() if "stablehlo.dot_general" in line)
     # Only the pivoting of a dense LU, on a TPU, needs one.
     assert "stablehlo.scatter" not in text or path == "small discounted"
+
+
+def test_the_host_is_reached_by_copy_from_an_accelerator(x64):
+    def double(x, flags):
+        return {"twice": 2 * x["values"], "flags": ~flags, "count": flags.sum()}
+
+    given = {"values": np.array([0.1, -np.inf]), "absent": None}, np.array([True, False])
+    like = {"twice": given[0]["values"], "flags": given[1], "count": np.int32(0)}
+    program = jax.jit(lambda *xs: host.on_host(double, like, *xs))
+    by_copy = jax.jit(lambda *xs: host.by_copy(double, like, *xs))
+    for run in (program, by_copy):
+        chex.assert_trees_all_equal(run(*given), double(*given))

@@ -30,10 +30,10 @@ def test_bus_engines(data, dtype):
 
 
 @pytest.mark.slow
-def test_borlange_routes(data, x64):
+def test_borlange_routes(data, dtype):
     check(
         borlange.estimate(*borlange.load(data / "borlange")),
-        np.float64,
+        dtype,
         -6302.929,
         [-2.4941, -0.9331, -0.4111, -4.4588],
         hessian=[0.0644, 0.0263, 0.0103, 0.1128],

@@ -186,5 +186,8 @@ def test_a_slippery_lake_whose_best_policy_dawdles_for_ages(side, seeds):
         np.testing.assert_allclose(plan.value[0, 0], 1, rtol=1e-5)
     earned = cia.evaluate(plan).expected_return
     np.testing.assert_allclose(earned, (plan.value * mdp.initial).sum(-1), rtol=1e-3)
-    within_reach = cia.start_value(mdp, temperature=0, horizon=5000)
-    assert (plan.value > np.minimum(within_reach, 1) - 1e-5).all()
+    within_reach = np.zeros(terminal.shape)
+    for _ in range(2000):
+        ahead = (next_state == size - 1) + within_reach[:, next_state]
+        within_reach = np.where(terminal, 0, ahead.mean(-1).max(-1))
+    assert (plan.value > within_reach - 1e-5).all()

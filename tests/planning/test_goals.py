@@ -144,3 +144,19 @@ def test_a_fixed_temperature_has_the_second_derivatives_of_a_traced_one(backup, 
         *ours, iterations = fixed(x)
         assert (iterations == 1).all() == (scale < 30)
         np.testing.assert_allclose(ours, traced(x, 0.9)[:2], rtol=1e-8, atol=1e-8)
+
+
+def test_vmap_over_goals_and_over_the_rewards_of_many_goals(x64):
+    def value(scale, last):
+        return cia.solve(model(scale), discount=1, terminal_value=last).value
+
+    close(jax.vmap(value, (None, 0))(1, LAST[:3]), expected(1)[:3])
+    scales = np.array([1, 1.2])
+    total = jax.value_and_grad(lambda scale: value(scale, LAST)[:, 7].sum())
+    values, slopes = jax.jit(jax.vmap(total))(scales)
+    below, at, above = (
+        np.array([expected(scale + step)[:, 7].sum() for scale in scales])
+        for step in (-1e-6, 0, 1e-6)
+    )
+    close(values, at)
+    np.testing.assert_allclose(slopes, (above - below) / 2e-6, rtol=1e-7)

@@ -372,8 +372,7 @@ QUICK_SEEDS, SEEDS = range(3), range(5)
 def cases(settings, *, float32, float64, wider=True):
     """Each pair of a setting and a precision compiles afresh, so only those named are quick.
 
-    The `wider` rest are slow tests. With XLA's optimisations on, two programs may round one policy
-    differently, so checks against the library's own policy have none.
+    The rest are slow tests, if `wider`.
     """
     named, listed = {np.float32: float32, np.float64: float64}, []
     for setting, dtype, seed in itertools.product(settings, named, SEEDS):
@@ -406,7 +405,7 @@ def test_values(setting, dtype, seed):
         member.check("the value", plan.value[member.index], truth.value, truth.scale)
 
 
-@cases(SETTINGS, **SOLVED, wider=False)
+@cases(SETTINGS, **SOLVED)
 def test_the_policy_is_as_close_as_the_values_imply(setting, dtype, seed):
     problem, plan = solved(setting, seed, dtype)
     for member in problem.members(dtype, plan.status, plan.policy):
@@ -419,7 +418,7 @@ def test_the_policy_is_as_close_as_the_values_imply(setting, dtype, seed):
             member.check("the share of a tie", policy, share, share)
 
 
-@cases(SOFT, **SOLVED, wider=False)
+@cases(SOFT, **SOLVED)
 def test_the_policy_ends_and_earns_the_value(setting, dtype, seed):
     problem, plan = solved(setting, seed, dtype)
     for member in problem.members(dtype, plan.status, plan.policy):

@@ -100,7 +100,8 @@ def test_a_hub_or_another_numbering_still_takes_one_pass(backup, shuffled, x64):
     state, action, chance = state.repeat(count), action.repeat(count), 1 / count.repeat(count)
     next_state = 50 * (state // 50 + 1) + rng.integers(50, size=len(state))
     next_state[:400] = np.arange(50, size)
-    name = rng.permutation(size) if shuffled else np.arange(size)
+    # The padding of a pass repeats the last state, so that is where the hub goes.
+    name = np.r_[size - 1, rng.permutation(size - 1)] if shuffled else np.arange(size)
     ends = np.isin(np.arange(size), name[-50:])
     mdp = cia.MDP.from_edges(name[state], action, name[next_state], chance, terminal=ends)
     assert mdp.layout.place is not None
