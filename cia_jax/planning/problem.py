@@ -125,7 +125,9 @@ class Problem:
             if x is not None and rule is not checks.FLAG:
                 # Every rule is an interval, and a NaN spoils both ends.
                 entries = jnp.moveaxis(jax.lax.stop_gradient(x).reshape(*x.shape[:rank], -1), -1, 0)
-                valid &= jnp.logical_and(*map(rule.accepts, extremes(entries)))
+                # Without the barrier, XLA would spend seconds folding this for a large constant.
+                ends = extremes(jax.lax.optimization_barrier(entries))
+                valid &= jnp.logical_and(*map(rule.accepts, ends))
                 x = repair(rule.accepts(x), x.astype(dtype), jnp.asarray(rule.stand_in, dtype))
             arrays[name] = x
         if method.backup == "exact" and method.horizon is None:
