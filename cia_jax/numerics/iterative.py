@@ -53,8 +53,6 @@ def iterate(
     stretches. So it cannot break down, and it removes slow modes in a few blocks.
     """
 
-    norms = sums if transposed else maxima
-
     def excess(residual: Array) -> Array:
         return sums(jnp.maximum(jnp.abs(residual) - goal, 0))[0]
 
@@ -65,7 +63,7 @@ def iterate(
         # No norm sees the states of a far smaller scale, which the combination could blow up.
         bolder = jnp.where(size > _SCALES * maxima(size)[0], more * swept + again * s.step, 0)
         bolder, its_effect = sweep(rounded(bolder), 1)
-        better = jnp.less(*norms(abs(plain - its_effect), abs(plain)))
+        better = _shorter(abs(plain - its_effect), abs(plain), transposed)
         step = jnp.where(better, swept + bolder, swept)
         effect = jnp.where(better, effect + its_effect, effect)
         residual = s.residual - effect
@@ -80,6 +78,14 @@ def iterate(
         lambda s: anywhere((s.excess > enough) & (s.spent < budget)), advance, start
     )
     return unit * end.x, end.excess <= enough, end.spent
+
+
+def _shorter(u: Array, v: Array, in_sum: bool) -> Array:
+    """`[L]`: whether `u` is less than `v` in sum, or else in maximum."""
+    if in_sum:
+        return jnp.less(*sums(u, v))
+    # Counted, since XLA would compute a costly `u` inside its maximum, with no vector arithmetic.
+    return sums(jnp.where(u < maxima(v)[0], 0, jnp.ones_like(u)))[0] == 0
 
 
 def _least_squares(u: Array, v: Array, target: Array) -> tuple[Array, Array]:
