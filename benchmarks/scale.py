@@ -1,6 +1,6 @@
 """Time and peak memory of large problems, each in a process of its own.
 
-python -m benchmarks.scale            # all of them; the largest needs about 9 GB
+python -m benchmarks.scale            # all of them; the largest needs about 11 GB
 python -m benchmarks.scale hub-1 hub-10
 """
 
