@@ -17,7 +17,9 @@ else:
 import cia_jax as cia  # noqa: E402
 from cia_jax.numerics.devices import fetched  # noqa: E402
 
-COLLECTIVE = re.compile(r"all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
+COLLECTIVE = re.compile(
+    r"(\S+ (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter))[a-z-]*\("
+)
 MDP, TEMPERATURES = cia.examples.random_mdp(6, 2, n_outcomes=2), np.geomspace(0.5, 2, 8, dtype="f")
 
 
@@ -26,12 +28,12 @@ def spread(x, kind=AxisType.Explicit):
     return jax.device_put(x, NamedSharding(mesh, PartitionSpec("batch")))
 
 
-def same(function, x, kind=AxisType.Explicit):
+def same(function, x, kind=AxisType.Explicit, flags=0):
     compiled = jax.jit(function).lower(spread(x, kind)).compile()
     result = compiled(spread(x, kind))
     np.testing.assert_allclose(fetched(result), jax.jit(function)(x), rtol=1e-5, atol=1e-6)
     assert not result.is_fully_replicated
-    assert not COLLECTIVE.search(compiled.as_text())
+    assert COLLECTIVE.findall(compiled.as_text()) == ["pred[] all-reduce"] * flags
 
 
 def values(temperature):
@@ -53,7 +55,8 @@ if jax.process_count() == 1:
     dense = np.asarray(cia.examples.random_mdp(6, 2, batch=8).probability)
     same(lambda p: cia.solve(cia.MDP.from_dense(p, MDP.reward), discount=0.9).value, dense)
     slope = jax.grad(lambda r: cia.solve(MDP.replace(reward=r), discount=0.9).value.sum())
-    same(jax.vmap(slope), TEMPERATURES[:, None, None] * np.asarray(MDP.reward))
+    # Under `vmap`, a derivative's loop runs until every member has ended, on any device.
+    same(jax.vmap(slope), TEMPERATURES[:, None, None] * np.asarray(MDP.reward), flags=1)
     # The host's part of an undiscounted solve is done for each device's own members.
     grid = cia.examples.grid(21, 21)
     for kind in AxisType.Explicit, AxisType.Auto:
