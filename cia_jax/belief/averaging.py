@@ -8,13 +8,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ..model import checks
-from ..numerics.softmax import finite_part
-from ..planning.backup import Backup
+from ..numerics.softmax import finite_part, tie_tolerance
 from ..planning.plan import Plan, over_members, require_plan
 from ..planning.problem import Problem
 from ..planning.solution import Solution
-from . import arguments
-from .decision import Chooser, Decision, expectation, rounding
+from ..planning.terms import at_step, terms_of, with_step_reward
+from . import inputs
+from .decision import Chooser, Decision, expectation
 
 
 def average_q(plan: Plan, belief: ArrayLike, *, step: int = 0) -> Decision:
@@ -32,7 +32,7 @@ def average_q(plan: Plan, belief: ArrayLike, *, step: int = 0) -> Decision:
     if plan.horizon is not None and step >= plan.horizon:
         raise ValueError(f"step is {step}, but must be below the plan's horizon, {plan.horizon}")
     axes = {"state": plan.mdp.n_states}
-    belief = arguments.distribution("belief", belief, axes, plan.temperature.dtype)
+    belief = checks.distribution("belief", belief, axes, plan.temperature.dtype)
     return _average(plan, belief, step)
 
 
@@ -41,23 +41,22 @@ def _average(plan: Plan, belief: Array, step: Array) -> Decision:
     shape = checks.batch_shape({"plan": plan.batch_shape, "belief": belief.shape[:-1]})
 
     def terms(problem: Problem, _: Solution) -> Chooser:
-        extra = problem.arrays.step_reward
-        backup = Backup.of(problem).plus(None if extra is None else extra[:, step])
-        return jax.tree.map(jnp.transpose, Chooser.of(backup.at_step(step)))
+        plain = with_step_reward(terms_of(problem), problem.options.step_reward, step)
+        return jax.tree.map(jnp.transpose, Chooser.of(at_step(plain, step)))
 
     def lanes(x: Array, rank: int = len(plan.batch_shape)) -> Array:
         own = x.shape[rank:]
         return jnp.broadcast_to(x, (*shape, *own)).reshape(math.prod(shape), *own).T
 
     chooser = jax.tree.map(lanes, over_members(terms, plan))
-    belief, valid = arguments.screened(lanes(belief, belief.ndim - 1).T, checks.WEIGHT, 1)
+    belief, valid = inputs.screened(lanes(belief, belief.ndim - 1).T, checks.WEIGHT, 1)
     q = lanes(plan.q if plan.horizon is None else plan.q[..., step, :, :])
     ok = valid & lanes(plan.converged)
     q = jnp.where(ok, q, 0)
 
     _, going = chooser.going(belief.T)
     mean = expectation(going, q)
-    tie = rounding(mean, expectation(going, abs(finite_part(q))), plan.horizon or 1)
+    tie = 2 * tie_tolerance(mean, expectation(going, abs(finite_part(q))), plan.horizon or 1)
     if plan.solution.tie is not None:
         tie += expectation(going, lanes(plan.solution.tie))
     decision = chooser.decide(belief.T, mean, tie, ok)

@@ -1,15 +1,16 @@
 """Choosing an action when the state is known only as a belief."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .. import bellman
+from ..bellman import Prior, Terms
 from ..numerics.failure import nan_unless
 from ..numerics.records import record, static
-from ..numerics.softmax import boltzmann, finite_part, normaliser, soft_maximum, weigh
-from ..planning.backup import Backup
+from ..numerics.softmax import weigh
 
 
 @record
@@ -48,15 +49,16 @@ class Chooser:
     uniform: bool = static()
 
     @classmethod
-    def of(cls, backup: Backup) -> Self:
-        """From one step's backup."""
+    def of(cls, terms: Terms) -> Self:
+        """From one step's terms."""
+        weight: Any = terms.prior.weight
         return cls(
-            allowed=jnp.concatenate(backup.allowed),
-            weight=None if backup.weight is None else jnp.concatenate(backup.weight),
-            terminal=backup.terminal,
-            terminal_value=backup.terminal_value,
-            temperature=backup.temperature,
-            uniform=backup.count is not None,
+            allowed=terms.allowed.joined(),
+            weight=None if weight is None else weight.joined(),
+            terminal=terms.terminal,
+            terminal_value=terms.terminal_value,
+            temperature=terms.temperature,
+            uniform=terms.prior.count is not None,
         )
 
     def going(self, mass: Array) -> tuple[Array, Array]:
@@ -65,31 +67,25 @@ class Chooser:
 
     def value(self, beliefs: Array, q: Array) -> Array:
         """`[N, L]` from beliefs `[N, S, L]` and Q `[A, N, L]`."""
-        count = None
-        if self.uniform:
-            safe = (self.allowed[:, None] | (beliefs == 0)).all(-2)
-            count = jnp.maximum(safe.sum(0), 1).astype(q.dtype)
-        return soft_maximum([q], self._weights(beliefs), self.temperature, count)
+        return bellman.soft_value(q, self.temperature, self._prior(beliefs))
 
     def decide(self, belief: Array, q: Array, tie: Array, ok: Array) -> Decision:
         """For one belief `[S, L]` with Q `[A, L]`. Actions within `tie` of the best are equal."""
         chance, going = self.going(belief)
         q = jnp.where(chance > 0, q, -jnp.inf)[:, None]
-        terms = [q], self._weights(going[None]), self.temperature
-        (policy,), _ = boltzmann(*terms, normaliser(*terms, tie * (self.temperature == 0)))
+        tie *= self.temperature == 0
+        policy = bellman.soft_policy(q, self.temperature, self._prior(going[None]), tie).probability
         ended = expectation(jnp.where(self.terminal, belief, 0), self.terminal_value)
         value = ended + weigh(chance, self.value(going[None], q)[0])
         ok &= belief.sum(0) > 0
         return jax.tree.map(lambda x: nan_unless(ok, x), Decision(q[:, 0].T, policy[:, 0].T, value))
 
-    def _weights(self, beliefs: Array) -> list[Array] | None:
+    def _prior(self, beliefs: Array) -> Prior:
+        """The mean weight, or the count of the actions allowed wherever the agent may be."""
+        if self.uniform:
+            safe = (self.allowed[:, None] | (beliefs == 0)).all(-2)
+            return Prior(count=jnp.maximum(safe.sum(0), 1).astype(beliefs.dtype))
         if self.weight is None:
-            return None
+            return Prior()
         mean = expectation(beliefs, self.weight[:, None])
-        return [jnp.where(mean > 0, mean, 1)]
-
-
-def rounding(q: Array, terms: Array, steps: int) -> Array:
-    """`[L]`: how far apart equal values `[A, L]` may be, after sums of `terms` of this size."""
-    size = jnp.where(q == q.max(0), abs(finite_part(q)) + terms, 0).max(0)
-    return 4 * jnp.finfo(q.dtype).eps * min(steps**0.5, 16) * size
+        return Prior(jnp.where(mean > 0, mean, 1))

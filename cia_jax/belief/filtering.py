@@ -12,14 +12,15 @@ from jax.typing import ArrayLike
 
 from ..model import checks
 from ..model.mdp import MDP
-from ..model.memory import require_memory
+from ..model.memory import require_device_memory
 from ..numerics.failure import nan_unless
 from ..numerics.records import record
 from ..numerics.softmax import boltzmann
-from ..planning.backup import Backup
-from ..planning.problem import Problem, Settings
-from . import arguments
-from .arguments import MISSING
+from ..planning.options import Options
+from ..planning.problem import Problem
+from ..planning.terms import terms_of, zero_values
+from . import inputs
+from .inputs import MISSING
 from .messages import forward, log_likelihoods
 
 
@@ -85,11 +86,11 @@ def update(
 
     Both are `[...]`, and either may be −1, for none.
     """
-    dtype = arguments.settings_for(mdp, (sensor, belief), horizon=1).temperature.dtype
-    belief = arguments.distribution("belief", belief, {"state": mdp.n_states}, dtype)
-    sensor = arguments.sensor_of(sensor, mdp.n_states, dtype)
-    seen = arguments.codes("observation", observation, sensor.shape[-1], ())
-    actions = arguments.codes("action", action, mdp.n_actions, ())[..., None]
+    dtype = inputs.options_for(mdp, (sensor, belief), horizon=1).temperature.dtype
+    belief = checks.distribution("belief", belief, {"state": mdp.n_states}, dtype)
+    sensor = inputs.sensor_of(sensor, mdp.n_states, dtype)
+    seen = inputs.codes("observation", observation, sensor.shape[-1], ())
+    actions = inputs.codes("action", action, mdp.n_actions, ())[..., None]
     observations = jnp.stack([jnp.full_like(seen, MISSING), seen], -1)
     mdp = dataclasses.replace(mdp, given_initial=belief)
     return filter_states(mdp, sensor, observations, actions, throw=throw).state[..., 1, :]
@@ -98,25 +99,26 @@ def update(
 def _infer(
     mdp: MDP, sensor: Any, observations: Any, actions: Any, throw: bool, hindsight: bool
 ) -> Beliefs:
-    settings = arguments.settings_for(mdp, (sensor,), horizon=1)
-    sensor = arguments.sensor_of(sensor, mdp.n_states, settings.temperature.dtype)
-    observations = arguments.codes("observations", observations, sensor.shape[-1])
+    options = inputs.options_for(mdp, (sensor,), horizon=1)
+    sensor = inputs.sensor_of(sensor, mdp.n_states, options.temperature.dtype)
+    observations = inputs.codes("observations", observations, sensor.shape[-1])
     if actions is None:
         if mdp.n_actions > 1:
             raise ValueError(f"actions is missing, and the model has {mdp.n_actions} of them")
         actions = np.zeros(max(observations.shape[-1] - 1, 0), int)
-    actions = arguments.actions_between(actions, mdp.n_actions, "observations", observations)
+    actions = inputs.actions_between(actions, mdp.n_actions, "observations", observations)
     tables = {"sensor": sensor, "observations": observations, "actions": actions}
-    members, steps = math.prod(arguments.batch_of(mdp, settings, tables)), observations.shape[-1]
-    require_memory(
+    members, steps = math.prod(inputs.batch_of(mdp, options, tables)), observations.shape[-1]
+    require_device_memory(
         (6 if hindsight else 3) * members * steps * mdp.n_states * sensor.dtype.itemsize,
         f"beliefs for {mdp.n_states:,} states, {steps:,} steps, a batch of {members:,}",
+        (mdp, tables),
     )
 
     def infer(mdp: MDP, sensor: Array) -> tuple[Beliefs, Array]:
-        return _beliefs(mdp, settings, tables | {"sensor": sensor}, hindsight)
+        return _beliefs(mdp, options, tables | {"sensor": sensor}, hindsight)
 
-    beliefs, ruled_out = arguments.bracketed(infer, mdp, sensor, throw)
+    beliefs, ruled_out = inputs.bracketed(infer, mdp, sensor, throw)
     if throw and checks.is_known(beliefs.state) and (flags := np.asarray(ruled_out)).any():
         *member, step = index = checks.first(flags)
         seen = np.broadcast_to(observations, flags.shape)[index]
@@ -131,27 +133,27 @@ def _infer(
 
 @jax.jit(static_argnums=3)
 def _beliefs(
-    mdp: MDP, settings: Settings, tables: dict[str, Array], hindsight: bool
+    mdp: MDP, options: Options, tables: dict[str, Array], hindsight: bool
 ) -> tuple[Beliefs, Array]:
     def kernel(
         problem: Problem, sensor: Array, observations: Array, actions: Array
     ) -> tuple[Beliefs, Array]:
-        backup = Backup.of(problem)
-        sensor, valid = arguments.screened(sensor, checks.WEIGHT, 2)
-        valid &= problem.arrays.valid & arguments.in_range(observations, sensor.shape[-1])
-        valid &= arguments.in_range(actions, mdp.n_actions)
-        open_ = jnp.concatenate(backup.allowed) & ~backup.terminal
+        terms = terms_of(problem)
+        sensor, valid = inputs.screened(sensor, checks.WEIGHT, 2)
+        valid &= problem.valid & inputs.in_range(observations, sensor.shape[-1])
+        valid &= inputs.in_range(actions, mdp.n_actions)
+        open_ = terms.allowed.joined() & ~terms.terminal
 
         def log_choice(step: Array) -> Array:
             taken = jnp.arange(mdp.n_actions)[:, None, None] == actions[:, step]
-            return jnp.where(open_ & taken, backup.zeros, -jnp.inf)
+            return jnp.where(open_ & taken, zero_values(terms), -jnp.inf)
 
         def run(evidence: Array) -> tuple[Array, tuple[Array, Array]]:
-            start, moves = problem.arrays.initial.T, (actions != MISSING).T
-            messages, so_far = forward(backup.transitions, start, evidence, log_choice, moves)
+            start, moves = problem.mdp.initial.T, (actions != MISSING).T
+            messages, so_far = forward(terms.dynamics, start, evidence, log_choice, moves)
             return so_far[-1].sum(), (messages, so_far)
 
-        evidence = log_likelihoods(sensor, observations) + backup.zeros
+        evidence = log_likelihoods(sensor, observations) + zero_values(terms)
         if hindsight:
             # The smoothing marginals are the gradient of the log evidence in each step's evidence,
             # so the backward pass is the transpose of the filter.
@@ -160,9 +162,9 @@ def _beliefs(
             state = (mass / jnp.where(total > 0, total, 1)).transpose(2, 0, 1)
         else:
             _, (messages, so_far) = run(evidence)
-            state = boltzmann([messages.swapaxes(0, 1)], None, backup.temperature)[0][0].T
+            state = boltzmann(messages.swapaxes(0, 1), terms.temperature).probability.T
         ruled_out = -jnp.inf == so_far.T
         known = valid[:, None] & ~(ruled_out[:, -1:] if hindsight else ruled_out)
         return Beliefs(nan_unless(known, state), nan_unless(valid, so_far[-1])), ruled_out
 
-    return arguments.over_batch(kernel, mdp, settings, tables)
+    return inputs.over_batch(kernel, mdp, options, tables)

@@ -11,20 +11,19 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from ..model import checks
-from ..model.drawing import next_states
+from ..model.dynamics import Dynamics
 from ..model.mdp import MDP
-from ..model.memory import require_memory
-from ..model.transitions import Transitions
+from ..model.memory import require_device_memory
 from ..numerics.failure import nan_unless
 from ..numerics.records import record
-from ..numerics.softmax import boltzmann
-from ..planning.backup import Backup
+from ..numerics.softmax import boltzmann, log_of
 from ..planning.plan import Plan, over_members, require_plan
 from ..planning.problem import Problem
 from ..planning.solution import Solution
-from . import arguments
-from .arguments import MISSING
-from .messages import forward, log_likelihoods, log_of, log_total
+from ..planning.terms import terms_of
+from . import inputs
+from .inputs import MISSING
+from .messages import forward, log_likelihoods, log_total
 
 
 @record
@@ -68,11 +67,11 @@ def infer_goal(
     if not members:
         raise ValueError("plan must be a batch, with one member for each goal")
     if sensor is not None:
-        sensor = arguments.sensor_of(sensor, mdp.n_states, dtype)
+        sensor = inputs.sensor_of(sensor, mdp.n_states, dtype)
         if sensor.ndim > 2:
             raise ValueError(f"sensor has shape {sensor.shape}, but must be [state, observation]")
-    path = arguments.codes("path", path, mdp.n_states if sensor is None else sensor.shape[-1])
-    actions = arguments.actions_between(actions, mdp.n_actions, "path", path)
+    path = inputs.codes("path", path, mdp.n_states if sensor is None else sensor.shape[-1])
+    actions = inputs.actions_between(actions, mdp.n_actions, "path", path)
     if plan.horizon is not None and actions.shape[-1] > plan.horizon:
         raise ValueError(
             f"path has {actions.shape[-1]} steps, but the plan's horizon is {plan.horizon}"
@@ -87,15 +86,16 @@ def infer_goal(
     if sensor is None and checks.is_known(path) and checks.is_known(actions):
         _require_unbroken(np.asarray(path), np.asarray(actions))
     numbers = math.prod(paths + members) * path.shape[-1]
-    require_memory(
+    require_device_memory(
         numbers * (4 if sensor is None else 4 + mdp.n_states) * dtype.itemsize,
         f"{math.prod(paths):,} paths of {path.shape[-1]:,} steps under {prior.size:,} plans",
+        (plan, path),
     )
 
     def infer(mdp: MDP, sensor: Array | None) -> Goals:
         return _goals(dataclasses.replace(plan, mdp=mdp), path, actions, sensor, prior)
 
-    goals = arguments.bracketed(infer, mdp, sensor, throw)
+    goals = inputs.bracketed(infer, mdp, sensor, throw)
     if throw and checks.is_known(goals.posterior):
         _require_explained(plan, np.asarray(prior), goals, np.asarray(path))
     return goals
@@ -134,18 +134,18 @@ def _goals(plan: Plan, path: Array, actions: Array, sensor: Array | None, prior:
         jnp.broadcast_to(x, (*paths, x.shape[-1])).reshape(math.prod(paths), x.shape[-1])
         for x in (path, actions)
     )
-    prior, valid = arguments.screened(prior.ravel(), checks.WEIGHT, 1)
-    valid &= arguments.in_range(actions, plan.mdp.n_actions)
+    prior, valid = inputs.screened(prior.ravel(), checks.WEIGHT, 1)
+    valid &= inputs.in_range(actions, plan.mdp.n_actions)
     if sensor is None:
-        valid &= arguments.in_range(path, plan.mdp.n_states) & ~_gaps(path, actions).any(-1)
+        valid &= inputs.in_range(path, plan.mdp.n_states) & ~_gaps(path, actions).any(-1)
     else:
-        sensor, sound = arguments.screened(sensor, checks.WEIGHT, 2)
-        valid &= sound & arguments.in_range(path, sensor.shape[-1])
+        sensor, sound = inputs.screened(sensor, checks.WEIGHT, 2)
+        valid &= sound & inputs.in_range(path, sensor.shape[-1])
     # A step was taken if anything was seen of it, or of a later one.
     moves = jnp.cumsum(((path[:, 1:] != MISSING) | (actions != MISSING))[:, ::-1], 1)[:, ::-1] > 0
 
     def kernel(problem: Problem, _: Solution, log_policy: Array) -> Array:
-        dynamics, table = Backup.of(problem).transitions, log_policy.T
+        dynamics, table = terms_of(problem).dynamics, log_policy.T
         table = jnp.where(jnp.isnan(table), 0, table)
 
         def policy_at(step: Array) -> Array:
@@ -158,7 +158,7 @@ def _goals(plan: Plan, path: Array, actions: Array, sensor: Array | None, prior:
             )
             return forward(
                 dynamics,
-                problem.arrays.initial.T,
+                problem.mdp.initial.T,
                 evidence,
                 lambda step: _only(taken[step], policy_at(step)),
                 moves[:, None],
@@ -171,7 +171,7 @@ def _goals(plan: Plan, path: Array, actions: Array, sensor: Array | None, prior:
     likelihood = over_members(kernel, plan, plan.log_policy).reshape(len(prior), -1, steps + 1)
     converged = plan.converged.ravel()
     scores = likelihood + log_of(prior)[:, None, None]
-    (posterior,), (log_posterior,) = boltzmann([scores], None, jnp.ones((), prior.dtype))
+    posterior, log_posterior = boltzmann(scores, jnp.ones((), prior.dtype))
     known = valid[:, None] & (converged | (prior == 0)).all() & (scores > -jnp.inf).any(0)
     goals = Goals(
         nan_unless(known, jnp.moveaxis(posterior, 0, -1)),
@@ -188,7 +188,7 @@ def _only(taken: Array, log_policy: Array) -> Array:
 
 
 def _watched(
-    dynamics: Transitions,
+    dynamics: Dynamics,
     policy_at: Callable[[Array], Array],
     path: Array,
     actions: Array,
@@ -197,16 +197,13 @@ def _watched(
     """`[T+1, N, L]`: the log-likelihood of N paths so far. It reads only the states on them."""
     storage = dynamics.storage
     chances = [storage.flatten(x) for x in (dynamics.probability, dynamics.onward)]
-    outcome = jnp.arange(max(map(len, storage.join(dynamics.probability))))[:, None, None]
 
-    def advance(totals: list[Array], inputs: tuple) -> tuple[list[Array], Array]:
+    def advance(totals: list[Array], columns: tuple) -> tuple[list[Array], Array]:
         """Carries the log-likelihood of the path, and of the path with its episode still going."""
-        step, here, there, taken, moved = inputs
+        step, here, there, taken, moved = columns
         here = jnp.clip(here, 0, storage.n_states - 1)
-        first, stride, width = storage.find(here, jnp.arange(storage.n_actions)[:, None])
-        slot = jnp.minimum(first + stride * outcome, len(chances[0]) - 1)
-        fits = (there == MISSING) | (next_states(storage, slot[..., None])[..., 0] == there)
-        fits &= outcome < width
+        slot, real = storage.outcomes_of(here)
+        fits = real & ((there == MISSING) | (storage.state_at(slot) == there))
         chosen = totals[1] + _only(taken[:, None], policy_at(step)[:, here])
         arrivals = [jnp.where(fits[..., None], chance[slot], 0).sum(0) for chance in chances]
         totals = [

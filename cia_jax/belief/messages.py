@@ -11,23 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..model.drawing import next_states
-from ..model.storage import Outcomes
-from ..model.transitions import Transitions
-from ..numerics.primitives import anywhere
-from ..numerics.softmax import finite_part, soft_maximum
-from .arguments import MISSING
-
-
-def log_of(probability: Array) -> Array:
-    """The log, with a gradient of 0 at a probability of 0."""
-    possible = probability > 0
-    return jnp.where(possible, jnp.log(jnp.where(possible, probability, 1)), -jnp.inf)
+from ..model.dynamics import Dynamics
+from ..numerics.control_flow import anywhere
+from ..numerics.softmax import finite_part, log_of, soft_maximum
+from .inputs import MISSING
 
 
 def log_total(logs: Array) -> Array:
     """`log Σ exp` over the first axis."""
-    return soft_maximum([logs], None, jnp.ones((), logs.dtype))
+    return soft_maximum(logs, jnp.ones((), logs.dtype))
 
 
 def log_likelihoods(sensor: Array, observations: Array) -> Array:
@@ -37,13 +29,13 @@ def log_likelihoods(sensor: Array, observations: Array) -> Array:
     return jnp.where(seen == MISSING, 0, log_of(likelihood)).T
 
 
-def branches(dynamics: Transitions) -> list[Transitions]:
+def branches(dynamics: Dynamics) -> list[Dynamics]:
     """The outcomes after which an episode goes on and, if there are any, those that end it."""
     return [dynamics] if dynamics.terminated is None else [dynamics, dynamics.endings()]
 
 
 def forward(
-    dynamics: Transitions,
+    dynamics: Dynamics,
     initial: Array,
     evidence: Array,
     log_choice: Callable[[Array], Array],
@@ -67,8 +59,8 @@ def forward(
         return message, (log_total(message), shift)
 
     @jax.checkpoint
-    def advance(message: Array, inputs: tuple) -> tuple[Array, tuple[Array, Array]]:
-        step, moved, evidence = inputs
+    def advance(message: Array, columns: tuple) -> tuple[Array, tuple[Array, Array]]:
+        step, moved, evidence = columns
         flow = message[0] + log_choice(step)
         arrived = jnp.stack([_log_push(way, flow) for way in ways])
         return absorb(jnp.where(moved, arrived, message), evidence)
@@ -82,7 +74,7 @@ def forward(
     return messages, jnp.cumsum(shifts, 0) + log_total(messages.swapaxes(0, 1))
 
 
-def _log_push(dynamics: Transitions, flow: Array) -> Array:
+def _log_push(dynamics: Dynamics, flow: Array) -> Array:
     """`log push(exp(flow))`, `[S, L]` from `[A, S, L]`."""
 
     def push(mass: Array) -> Array:
@@ -93,22 +85,5 @@ def _log_push(dynamics: Transitions, flow: Array) -> Array:
     mass = push(jnp.exp(flow - peak))
     reached = lax.stop_gradient(push((flow > -jnp.inf).astype(flow.dtype))) > 0
     lost = anywhere(reached & (mass < jnp.finfo(flow.dtype).tiny ** 0.25))
-    careful = jax.checkpoint(_log_push_by_state)
-    return lax.cond(lost, lambda: careful(dynamics, flow), lambda: peak + log_of(mass))
-
-
-def _log_push_by_state(dynamics: Transitions, flow: Array) -> Array:
-    """The same, with a peak for each state that is arrived in."""
-    storage = dynamics.storage
-    if dynamics.dense is not None:
-        terms = flow[:, :, None] + log_of(dynamics.dense)[..., None]
-        return log_total(terms.reshape(-1, *terms.shape[2:]))
-    like = storage.at_next_state(flow[0])
-    (leaving,) = jax.linear_transpose(storage.add_up, like)(storage.split_actions(flow))
-    arriving: Outcomes = jax.tree.map(lambda x, p: x + log_of(p), leaving, dynamics.onward)
-    listed = lax.stop_gradient(storage.flatten(arriving))
-    target = next_states(storage, jnp.arange(len(listed))[:, None])[:, 0]
-    # Unlike a scattered sum, a scattered maximum is the same in any order, so runs repeat exactly.
-    peak = finite_part(jax.ops.segment_max(listed, target, storage.n_states))
-    shares = jax.tree.map(lambda x, top: jnp.exp(x - top), arriving, storage.at_next_state(peak))
-    return peak + log_of(jax.linear_transpose(storage.at_next_state, peak)(shares)[0])
+    careful = jax.checkpoint(lambda x: dynamics.log_push(dynamics.storage.split_actions(x)))
+    return lax.cond(lost, careful, lambda _: peak + log_of(mass), flow)

@@ -13,16 +13,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from .. import bellman
 from ..model import checks
+from ..model.dynamics import Dynamics
 from ..model.mdp import MDP
-from ..model.memory import require_memory
-from ..model.transitions import Transitions
-from ..numerics.softmax import finite_part, scale, weigh
-from ..planning.backup import Backup
-from ..planning.problem import Problem, Settings
-from . import arguments
-from .decision import Chooser, Decision, expectation, rounding
-from .messages import branches, log_of
+from ..model.memory import require_device_memory
+from ..numerics.softmax import finite_part, log_of, scale, tie_tolerance, weigh
+from ..planning.options import Options
+from ..planning.problem import Problem
+from ..planning.terms import terms_of, zero_values
+from . import inputs
+from .decision import Chooser, Decision, expectation
+from .messages import branches
 
 
 def look_ahead(
@@ -54,7 +56,7 @@ def look_ahead(
     Raises:
         ValueError: for bad input, or a tree that is too large for memory.
     """
-    settings = arguments.settings_for(
+    options = inputs.options_for(
         mdp,
         (sensor, belief, preference, curiosity),
         horizon=checks.count("depth", depth, 1),
@@ -63,18 +65,18 @@ def look_ahead(
         prior=prior,
         terminal_value=terminal_value,
     )
-    dtype, states = settings.temperature.dtype, {"state": mdp.n_states}
-    tables = {"sensor": arguments.sensor_of(sensor, mdp.n_states, dtype)}
+    dtype, states = options.temperature.dtype, {"state": mdp.n_states}
+    tables = {"sensor": inputs.sensor_of(sensor, mdp.n_states, dtype)}
     seen = {"observation": tables["sensor"].shape[-1]}
     if belief is not None:
-        tables["belief"] = arguments.distribution("belief", belief, states, dtype)
+        tables["belief"] = checks.distribution("belief", belief, states, dtype)
     if preference is not None:
         tables["preference"] = checks.checked("preference", preference, checks.FINITE, seen, dtype)
     if curiosity is not None:
         tables["curiosity"] = checks.checked("curiosity", curiosity, checks.FINITE, {}, dtype)
-    members = math.prod(arguments.batch_of(mdp, settings, tables))
-    _require_room(mdp, seen["observation"], int(depth), members, dtype.itemsize)
-    return _search(mdp, settings, tables)
+    members = math.prod(inputs.batch_of(mdp, options, tables))
+    _require_room(mdp, tables, int(depth), members)
+    return _search(mdp, options, tables)
 
 
 def expected_free_energy(
@@ -91,16 +93,17 @@ def expected_free_energy(
     return -look_ahead(mdp, sensor, belief, depth=1, preference=preference, curiosity=1.0).q
 
 
-def _require_room(mdp: MDP, n_observations: int, depth: int, members: int, itemsize: int) -> None:
-    fan = mdp.n_actions * n_observations
+def _require_room(mdp: MDP, tables: dict[str, Array], depth: int, members: int) -> None:
+    fan, itemsize = mdp.n_actions * tables["sensor"].shape[-1], tables["sensor"].dtype.itemsize
     digits = (depth - 1) * math.log10(fan)
     leaves = 10 ** min(digits, 200)
     numbers_each = (2 + mdp.n_actions) * mdp.n_states + 2 * fan
     size = f"{leaves:,.0f}" if digits < 12 else f"about 10^{digits:.0f}"
-    require_memory(
+    require_device_memory(
         3 * members * leaves * numbers_each * itemsize,
         f"a tree of depth {depth:,}, ending in {size} beliefs over {mdp.n_states:,} states"
         + f" for each of {members:,} members," * (members > 1),
+        (mdp, tables),
     )
 
 
@@ -115,7 +118,7 @@ class _Level(NamedTuple):
     """`[N, L]`: of each node, given its parent and the action."""
 
 
-def _predict(dynamics: Transitions, beliefs: Array) -> Array:
+def _predict(dynamics: Dynamics, beliefs: Array) -> Array:
     """`[A, N, S, L]`: where each action takes each belief."""
     storage = dynamics.storage
 
@@ -145,33 +148,33 @@ def _seeing(
 
 
 @jax.jit
-def _search(mdp: MDP, settings: Settings, tables: dict[str, Array]) -> Decision:
-    depth = settings.method.horizon
+def _search(mdp: MDP, options: Options, tables: dict[str, Array]) -> Decision:
+    depth = options.horizon
     assert depth is not None
 
     def kernel(problem: Problem, **given: Array) -> Decision:
-        backup, ok = Backup.of(problem), problem.arrays.valid
+        terms, ok = terms_of(problem), problem.valid
         for name, x in given.items():
             rule = checks.WEIGHT if name in ("sensor", "belief") else checks.FINITE
-            given[name], valid = arguments.screened(x, rule, x.ndim - 1)
+            given[name], valid = inputs.screened(x, rule, x.ndim - 1)
             ok &= valid
-        chooser, sensor = Chooser.of(backup), jnp.moveaxis(given["sensor"], 0, -1)
+        chooser, sensor = Chooser.of(terms), jnp.moveaxis(given["sensor"], 0, -1)
         # A zero probability is structural, and this makes its gradient 0.
         sensor = jnp.where(sensor > 0, sensor, 0)
-        root = given.get("belief", problem.arrays.initial).T + backup.zeros
+        root = given.get("belief", problem.mdp.initial).T + zero_values(terms)
         wishes = given.get("preference"), given.get("curiosity")
 
         # One backup pays each state's reward, and the terminal value of whatever ends next.
-        last = backup.zeros + backup.terminal_value
+        last = zero_values(terms) + terms.terminal_value
         inner, final = (
-            jnp.concatenate(backup.action_values(ahead))[:, None]
-            for ahead in (jnp.where(backup.terminal, last, 0), last)
+            bellman.action_values(terms, ahead).joined()[:, None]
+            for ahead in (jnp.where(terms.terminal, last, 0), last)
         )
         levels = []
         chance, beliefs = chooser.going(root[None])
         for left in reversed(range(depth)):
             gain = expectation(beliefs, inner if left else final)
-            arrived = [_predict(way, beliefs) for way in branches(backup.transitions)]
+            arrived = [_predict(way, beliefs) for way in branches(terms.dynamics)]
             if any(wish is not None for wish in wishes):
                 gain += _seeing(sum(arrived[1:], arrived[0]), sensor, *wishes)
             levels.append(_Level(beliefs, gain, chance))
@@ -183,8 +186,8 @@ def _search(mdp: MDP, settings: Settings, tables: dict[str, Array]) -> Decision:
         for parent, child in reversed(list(itertools.pairwise(levels))):
             worth = weigh(child.chance, chooser.value(child.beliefs, q))
             ahead = worth.reshape(*parent.gain.shape[:2], -1, root.shape[1]).sum(2)
-            q = parent.gain + scale(backup.discount, ahead)
-        terms = expectation(levels[0].beliefs, abs(finite_part(final)))[:, 0]
-        return chooser.decide(root, q[:, 0], rounding(q[:, 0], terms, depth), ok)
+            q = parent.gain + scale(terms.discount, ahead)
+        size = expectation(levels[0].beliefs, abs(finite_part(final)))[:, 0]
+        return chooser.decide(root, q[:, 0], 2 * tie_tolerance(q[:, 0], size, depth), ok)
 
-    return arguments.over_batch(kernel, mdp, settings, tables)
+    return inputs.over_batch(kernel, mdp, options, tables)

@@ -6,8 +6,8 @@ import numpy as np
 
 import cia_jax as cia
 
-from ..planning.arguments import settings_of
 from ..planning.errors import raise_on_failure
+from ..planning.options import options_of
 from . import outputs, terminal
 from .options import Sweep
 from .problem import Problem
@@ -50,7 +50,7 @@ def _sweep(problem: Problem, backup: str) -> "cia.Sweep":
     with terminal.progress(f"{backup} backup") as report:
         result = cia.sweep(problem.mdp, temperatures, throw=False, progress=report, **settings)
     try:
-        checked = settings_of(problem.mdp, temperature=temperatures, **settings)
+        checked = options_of(problem.mdp, temperature=temperatures, **settings)
         raise_on_failure(problem.mdp, checked, result.status)
     except cia.ConvergenceError as error:
         if not np.asarray(result.converged).any():

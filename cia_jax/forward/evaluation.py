@@ -1,21 +1,23 @@
 """What a plan earns, and what it believes that it earns."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..model.storage import Actions
-from ..model.transitions import Transitions
+from .. import bellman
+from ..model.storage import Lanes, States
 from ..numerics.failure import nan_unless
-from ..numerics.pieces import each, largest, total
 from ..numerics.records import record
-from ..numerics.softmax import finite_part, scale, weigh
-from ..planning.backup import Backup, Choice
-from ..planning.plan import Plan, has_posterior, over_members, require_plan
-from ..planning.policy import Policy
+from ..numerics.softmax import finite_part, weigh
+from ..planning.finite_horizon import backward, status_of
+from ..planning.plan import Plan, over_members, require_plan
 from ..planning.problem import Problem
 from ..planning.solution import Solution, Status
-from ..planning.stages import Stage, walk
+from ..planning.stages import Stage
+from ..planning.stationary import Stationary
+from ..planning.terms import terms_of, zero_values
 
 
 @record
@@ -38,86 +40,80 @@ class Evaluation:
 @jax.jit
 def evaluate(plan: Plan) -> Evaluation:
     """The return and entropy of a plan's policy. Reaching a dead end returns −inf."""
+    return evaluated(require_plan(plan))[0]
 
-    def kernel(problem: Problem, solution: Solution) -> Evaluation:
+
+def evaluated(plan: Plan) -> tuple[Evaluation, Array]:
+    """`evaluate`, and the plan's status.
+
+    With a horizon it reads nothing that `solve` computed, so under `jit` no table is ever made.
+    """
+
+    def kernel(problem: Problem, solution: Solution) -> tuple[Evaluation, Lanes]:
         exact = plan.backup == "exact"
-        run = _stationary if plan.horizon is None else _finite
-        entropy, *returns = (
-            weigh(problem.arrays.initial.T, x).sum(0)
-            for x in run(problem, solution, [False, True] if exact else [False])
+        if plan.horizon is None:
+            sums, status = _with_no_horizon(problem, solution, exact), solution.status
+        else:
+            sums, status = _with_horizon(problem, exact)
+        entropy, *returns = (weigh(problem.mdp.initial.T, x).sum(0) for x in sums)
+        ok = status == Status.CONVERGED
+        believed = nan_unless(ok & (problem.options.temperature > 0) if exact else ok, returns[-1])
+        return Evaluation(nan_unless(ok, returns[0]), nan_unless(ok, entropy), believed), status
+
+    return over_members(kernel, plan)
+
+
+def _return(at: Stage | Stationary, tilted: bool, later: States | None = None) -> States:
+    terms = dataclasses.replace(at.plain, dynamics=at.dynamics(tilted))
+    return bellman.expected_return(terms, at.policy, later)
+
+
+def _with_horizon(problem: Problem, exact: bool) -> tuple[list[States], Lanes]:
+    """One backward pass that carries the entropy, the return and any believed one beside V."""
+
+    def visit(later: list[States], at: Stage, _: object) -> list[States]:
+        returns = (
+            _return(at, tilted, x) for tilted, x in zip((False, True), later[1:], strict=False)
         )
-        ok = solution.status == Status.CONVERGED
-        believed = nan_unless(has_posterior(problem, solution) if exact else ok, returns[-1])
-        return Evaluation(nan_unless(ok, returns[0]), nan_unless(ok, entropy), believed)
+        return [bellman.entropy(at.plain, at.policy, later[0]), *returns]
 
-    return over_members(kernel, require_plan(plan))
-
-
-def _earned(backup: Backup, dynamics: Transitions, choice: Choice, ahead: Actions | None) -> Array:
-    """The policy's mean of the step's reward and `ahead`."""
-    gains = backup.reward
-    if backup.payoff is not None:
-        gains = each(jnp.add, gains, dynamics.mean(backup.payoff))
-    if ahead is not None:
-        gains = each(jnp.add, gains, ahead)
-    taken = [log > -jnp.inf for log in choice.log_policy]
-    mean = total(each(lambda ok, p, x: jnp.where(ok, scale(p, x), 0), taken, choice.policy, gains))
-    return jnp.where(
-        backup.terminal, backup.terminal_value, jnp.where(largest(taken), mean, -jnp.inf)
-    )
+    terms = terms_of(problem)
+    last = [zero_values(terms)] + [zero_values(terms) + terms.terminal_value] * (1 + exact)
+    first, sums = backward(problem, terms, visit, last)
+    return sums, status_of(problem, first)
 
 
-def _finite(problem: Problem, solution: Solution, beliefs: list[bool]) -> list[Array]:
-    """The entropy and then each return, from every state."""
+def _with_no_horizon(problem: Problem, solution: Solution, exact: bool) -> list[States]:
+    """The same figures, as sums along the policy's chain."""
+    plan = Stationary.of(problem, solution)
 
-    def visit(later: list[Array], at: Stage) -> tuple[list[Array], None]:
-        real, choice = at.plain, at.choice
-        onward = total(each(jnp.multiply, choice.policy, real.transitions.pull(later[0])))
-        sums = [choice.entropy + real.discounted(onward)]
-        for believed, returns in zip(beliefs, later[1:], strict=True):
-            dynamics = at.backup.believed(at.ahead) if believed else real.transitions
-            ahead = [scale(real.discount, x) for x in dynamics.expect(returns)]
-            sums.append(_earned(real, dynamics, choice, ahead))
-        return sums, None
-
-    backup = Backup.of(problem)
-    last = [backup.zeros] + [backup.zeros + backup.terminal_value] * len(beliefs)
-    return walk(problem, solution, visit, last, reverse=True)[0]
-
-
-def _stationary(problem: Problem, solution: Solution, beliefs: list[bool]) -> list[Array]:
-    plan = Policy.of(problem, solution)
-
-    def summed(sources: list[Array], believed: bool) -> list[Array]:
+    def summed(sources: list[States], tilted: bool) -> list[States]:
         source = jnp.where(plan.resting, 0, jnp.stack(sources))
-        if problem.method.linear == "iterative" and len(sources) == 2:
+        if problem.options.linear_solver == "iterative" and len(sources) == 2:
             sums = _entropy_then_return(plan, finite_part(source))
         else:
             # Side by side, the sums share each factorisation.
-            rest, level, _ = jax.vmap(lambda b: plan.expected_sum(b, believed))(finite_part(source))
+            rest, level, _ = jax.vmap(lambda b: plan.expected_sum(b, tilted))(finite_part(source))
             sums = rest + level[:, None]
         # Only an optimist or a gambler walks into a dead end from a state of finite value.
-        ruined = source[-1] == -jnp.inf
+        dead_end = source[-1] == -jnp.inf
         if not plan.plain.averages:
-            ruined = lax.stop_gradient(plan.chain(believed)).leading_to(ruined)
+            dead_end = lax.stop_gradient(plan.chain(tilted)).leading_to(dead_end)
         *others, returns = sums
-        return [*others, jnp.where(ruined, -jnp.inf, returns)]
+        return [*others, jnp.where(dead_end, -jnp.inf, returns)]
 
-    def earned(believed: bool) -> Array:
-        return _earned(plan.plain, plan.dynamics(believed), plan.choice, None)
-
-    real = summed([plan.choice.entropy, earned(False)], False)
-    return real + (summed([earned(True)], True) if any(beliefs) else [])
+    real = summed([plan.policy.entropy, _return(plan, False)], False)
+    return real + (summed([_return(plan, True)], True) if exact else [])
 
 
-def _entropy_then_return(plan: Policy, sources: Array) -> Array:
+def _entropy_then_return(plan: Stationary, sources: Array) -> Array:
     """Both sums, by iteration. A value is the return plus β times the entropy, up to the prior and
     the risk, so the second has only to correct that guess."""
     chain, temperature = plan.chain(False).merged(), plan.plain.temperature
     # Where entropy outweighs the rewards, the subtraction would lose their digits.
     helps = (temperature * sources[0] <= 8 * jnp.abs(sources[1])).all(0)
-    helps &= plan.plain.averages and plan.problem.method.prior == "counting"
-    value = plan.solution.base.T, finite_part(plan.relative)
+    helps &= plan.plain.averages and plan.problem.options.prior == "counting"
+    value = plan.offset, finite_part(plan.relative)
 
     def advance(guess: Array, source: Array) -> tuple[Array, Array]:
         left = source - jax.vmap(chain.drop)(guess)[0].sum(0)

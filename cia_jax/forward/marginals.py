@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..model.storage import Actions
-from ..model.transitions import Transitions
+from ..model.dynamics import Dynamics
+from ..model.storage import Actions, States
 from ..numerics.failure import nan_unless
 from ..numerics.records import record
 from ..planning.plan import Plan, has_posterior, over_members, require_plan, start_distribution
-from ..planning.policy import Policy
 from ..planning.problem import Problem
 from ..planning.solution import Solution, Status
-from ..planning.stages import Stage, walk
+from ..planning.stages import Stage, by_state, walk
+from ..planning.stationary import Stationary
 
 
 @record
@@ -40,46 +40,45 @@ def posterior(plan: Plan) -> Marginals:
 
 
 @jax.jit(static_argnums=1)
-def _marginals(plan: Plan, believed: bool) -> Marginals:
+def _marginals(plan: Plan, tilted: bool) -> Marginals:
     plan.require_room_for_actions("the marginals")
 
     def kernel(problem: Problem, solution: Solution) -> Marginals:
-        start, ok = origin(problem, solution, believed)
+        start, ok = origin(problem, solution, tilted)
         run = _visits if plan.horizon is None else _probabilities
-        return jax.tree.map(lambda x: nan_unless(ok, x), run(problem, solution, start, believed))
+        return jax.tree.map(lambda x: nan_unless(ok, x), run(problem, solution, start, tilted))
 
     return over_members(kernel, plan)
 
 
-def origin(problem: Problem, solution: Solution, believed: bool) -> tuple[Array, Array]:
+def origin(problem: Problem, solution: Solution, tilted: bool) -> tuple[Array, Array]:
     """The distribution of the first state, `[S, L]`, and the lanes in which there is one."""
-    if believed:
+    if tilted:
         start, log_evidence = start_distribution(problem, solution)
         return start, has_posterior(problem, solution) & (log_evidence > -jnp.inf)
-    shape = problem.storage.n_states, len(problem.arrays.temperature)
-    return jnp.broadcast_to(problem.arrays.initial.T, shape), solution.status == Status.CONVERGED
+    shape = problem.storage.n_states, problem.n_lanes
+    return jnp.broadcast_to(problem.mdp.initial.T, shape), solution.status == Status.CONVERGED
 
 
-def _ended(dynamics: Transitions, flow: Actions) -> Array | float:
+def _ended(dynamics: Dynamics, flow: Actions) -> Array | float:
     return 0.0 if dynamics.terminated is None else dynamics.endings().push(flow)
 
 
-def _probabilities(problem: Problem, solution: Solution, start: Array, believed: bool) -> Marginals:
-    def visit(going: Array, at: Stage) -> tuple[Array, tuple]:
-        dynamics = at.backup.believed(at.ahead) if believed else at.plain.transitions
-        flow = [going * policy for policy in at.choice.policy]
+def _probabilities(problem: Problem, solution: Solution, start: States, tilted: bool) -> Marginals:
+    def visit(going: States, at: Stage) -> tuple[States, tuple]:
+        dynamics, flow = at.dynamics(tilted), going * at.policy.probability
         going = dynamics.push(flow)
-        return going, (going + _ended(dynamics, flow), jnp.concatenate(flow))
+        return going, (going + _ended(dynamics, flow), by_state(flow))
 
-    _, (later, state_action) = walk(problem, solution, visit, start)
-    return Marginals(jnp.concatenate([start.T[:, None], later], axis=1), state_action)
+    _, (state, pair) = walk(problem, solution, visit, start, first=(start, None))
+    return Marginals(state, pair.reshape(*pair.shape[:2], len(start), -1))
 
 
-def _visits(problem: Problem, solution: Solution, start: Array, believed: bool) -> Marginals:
-    plan = Policy.of(problem, solution)
-    chain, visits = plan.chain(believed), plan.expected_visits(start, believed)
+def _visits(problem: Problem, solution: Solution, start: States, tilted: bool) -> Marginals:
+    plan = Stationary.of(problem, solution)
+    chain, visits = plan.chain(tilted), plan.expected_visits(start, tilted)
     # Rounding can take either sign where next to nothing arrives.
     visits -= jax.lax.stop_gradient(jnp.minimum(visits, 0))
-    state = visits + _ended(chain.transitions, [flow * visits for flow in chain.flow])
+    state = visits + _ended(chain.dynamics, chain.flow * visits)
     acting = jnp.where(plan.resting, 0, visits)
-    return Marginals(state.T, jnp.concatenate([acting * p for p in plan.choice.policy]).T)
+    return Marginals(state.T, (acting * plan.policy.probability).joined().T)

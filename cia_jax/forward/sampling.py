@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +10,19 @@ import numpy as np
 from jax import Array, lax
 
 from ..model import checks
-from ..model.drawing import Urns, next_states, pick
-from ..model.memory import require_memory
-from ..model.storage import Actions
-from ..model.transitions import Transitions
-from ..numerics.records import is_traced, record
-from ..numerics.softmax import scale
-from ..planning.backup import Backup
-from ..planning.plan import Plan, over_members, require_plan
-from ..planning.policy import Policy
+from ..model.dynamics import Dynamics
+from ..model.inverse_cdf import InverseCDF
+from ..model.memory import require_device_memory
+from ..model.rows import rows_pay
+from ..model.storage import Actions, pick
+from ..numerics.records import record
+from ..numerics.softmax import discounted, scale
+from ..numerics.unstable import is_traced
+from ..planning.plan import Plan, over_members, require_plan, stage_of
 from ..planning.problem import Problem
 from ..planning.solution import Solution
-from ..planning.stages import Stage, walk
+from ..planning.stages import Stage
+from ..planning.terms import terms_of
 from .marginals import origin
 
 # With no horizon and no `steps`, episodes run until they end or the discount has fallen this far.
@@ -56,7 +57,7 @@ def rollout(key: Array, plan: Plan, episodes: int = 1000, steps: int | None = No
     `steps` defaults to the horizon. With none, it is enough for every episode to end or for the
     discount to fall below 1e-4, and must be given under `jit` or if that passes 10,000.
     """
-    return _sample(key, require_plan(plan), episodes, steps, believed=False)
+    return _sample(key, require_plan(plan), episodes, steps, tilted=False)
 
 
 def sample_posterior(
@@ -64,10 +65,10 @@ def sample_posterior(
 ) -> Episodes:
     """Draws trajectories given that every step was optimal. Needs the exact backup."""
     require_plan(plan).require_posterior("sample_posterior")
-    return _sample(key, plan, episodes, steps, believed=True)
+    return _sample(key, plan, episodes, steps, tilted=True)
 
 
-def _sample(key: Array, plan: Plan, episodes: int, steps: int | None, believed: bool) -> Episodes:
+def _sample(key: Array, plan: Plan, episodes: int, steps: int | None, tilted: bool) -> Episodes:
     key, episodes = checks.key(key), checks.count("episodes", episodes, 1)
     steps = plan.horizon if steps is None else checks.count("steps", steps, 1)
     if steps is not None and plan.horizon is not None and steps > plan.horizon:
@@ -75,8 +76,9 @@ def _sample(key: Array, plan: Plan, episodes: int, steps: int | None, believed: 
 
     def run(steps: int) -> Episodes:
         n_bytes = 2 * (8 + 3 * plan.temperature.dtype.itemsize) * math.prod(plan.batch_shape)
-        require_memory(n_bytes * episodes * steps, f"{episodes:,} episodes of {steps:,} steps")
-        return _episodes(key, plan, episodes, steps, believed)
+        what = f"{episodes:,} episodes of {steps:,} steps"
+        require_device_memory(n_bytes * episodes * steps, what, plan)
+        return _episodes(key, plan, episodes, steps, tilted)
 
     if steps is not None:
         return run(steps)
@@ -100,6 +102,90 @@ def _trimmed(episodes: Episodes) -> Episodes:
     return jax.device_put(Episodes(*rows, e.total_return, e.ended))
 
 
+class _Move(NamedTuple):
+    """One step of every episode, `[N, L]`. Where there is no action to take, that is −1."""
+
+    action: Array
+    reward: Array
+    next_state: Array
+    terminated: Array
+
+
+class _Outcomes(NamedTuple):
+    """A problem's outcomes as lists to draw from."""
+
+    problem: Problem
+    chances: InverseCDF
+    reward: Array | None
+    terminated: Array | None
+
+    @classmethod
+    def of(cls, problem: Problem, dynamics: Dynamics) -> Self:
+        storage, paid, ends = problem.storage, problem.mdp.outcome_reward, dynamics.terminated
+        return cls(
+            problem,
+            InverseCDF.of_outcomes(storage, dynamics.probability),
+            None if paid is None else storage.flatten(storage.per_outcome(paid)),
+            None if ends is None else storage.flatten(ends),
+        )
+
+    def move(self, actions: InverseCDF, state: Array, step: Array, uniform: Array) -> _Move:
+        """Draws an action and then its outcome, by two uniform numbers for each episode."""
+        storage, extra = self.problem.storage, self.problem.options.step_reward
+        n_rows = len(actions.totals) // storage.n_actions
+        action = actions.draw(uniform[0], state, n_rows, storage.n_actions)
+        first, stride, width = storage.find(state, jnp.maximum(action, 0))
+        slot = first + stride * self.chances.draw(uniform[1], first, stride, width)
+
+        paid = storage.per_action(self.problem.mdp.reward)
+        paid = (paid if extra is None else paid + storage.per_action(extra, step)).joined()
+        reward = pick(paid.reshape(-1, paid.shape[-1]), action * n_rows + state)
+        reward += 0 if self.reward is None else pick(self.reward, slot)
+        ends = (
+            jnp.zeros_like(slot, bool) if self.terminated is None else pick(self.terminated, slot)
+        )
+        return _Move(action, reward, storage.state_at(slot), ends)
+
+
+def _choices(policy: Actions) -> InverseCDF:
+    return InverseCDF.of(policy.joined())
+
+
+def _mover(
+    problem: Problem, solution: Solution, episodes: int, steps: int, tilted: bool
+) -> Callable:
+    """A function `(state, step, uniform) -> _Move`, which works out no more policy than it must."""
+    n_lanes, horizon = problem.n_lanes, problem.options.horizon
+
+    def where_episodes_are(state: Array, step: Array, uniform: Array) -> _Move:
+        lane = jnp.arange(n_lanes, dtype=jnp.int32).repeat(episodes)
+        rows, uniform = problem.at_rows(lane, state.T.ravel()), uniform.mT.reshape(2, 1, -1)
+        at = stage_of(rows, solution, step)
+        outcomes, actions = _Outcomes.of(rows, at.dynamics(tilted)), _choices(at.policy.probability)
+        move = outcomes.move(actions, jnp.zeros_like(lane)[None], step, uniform)
+        return jax.tree.map(lambda x: x.reshape(n_lanes, episodes).T, move)
+
+    if rows_pay(problem.storage, episodes * steps, 1 if horizon is None else steps):
+        return where_episodes_are
+    if horizon is None:
+        at = stage_of(problem, solution, None)
+        outcomes, actions = (
+            _Outcomes.of(problem, at.dynamics(tilted)),
+            _choices(at.policy.probability),
+        )
+        return lambda *now: outcomes.move(actions, *now)
+
+    terms = terms_of(problem)
+    real = _Outcomes.of(problem, terms.dynamics)
+
+    def everywhere(state: Array, step: Array, uniform: Array) -> _Move:
+        at = Stage.of(terms, problem.options.step_reward, solution, step)
+        outcomes = _Outcomes.of(problem, at.dynamics(tilted)) if tilted else real
+        return outcomes.move(_choices(at.policy.probability), state, step, uniform)
+
+    return everywhere
+
+
 class _Walkers(NamedTuple):
     """Arrays `[N, L]`."""
 
@@ -109,89 +195,48 @@ class _Walkers(NamedTuple):
     total: Array
 
 
-class _World(NamedTuple):
-    """What stays the same from step to step."""
-
-    problem: Problem
-    backup: Backup
-    uniforms: Array
-    """`[T+1, 2, N, L]`: for the first state, and then for each step's action and outcome."""
-
-    def begin(self, solution: Solution, believed: bool) -> tuple[_Walkers, Array]:
-        start, ok = origin(self.problem, solution, believed)
-        uniform = self.uniforms[0, 0]
-        state = Urns.of(start[:, None]).draw(uniform, jnp.int32(0), 1, len(start))
-        state = jnp.where(ok, state, -1)
-        total = jnp.where(ok, jnp.zeros_like(uniform), jnp.nan)
-        return self.stop(_Walkers(state, jnp.ones_like(total), total), False), state
-
-    def stop(self, walkers: _Walkers, forced: Array | bool) -> _Walkers:
-        """Ends the episodes that are in a terminal state or `forced`, and pays them."""
-        state, backup = walkers.state, self.backup
-        ends = (state >= 0) & (forced | pick(backup.terminal, state))
-        last = jnp.where(ends, scale(walkers.discount, pick(backup.terminal_value, state)), 0)
-        return _Walkers(jnp.where(ends, -1, state), walkers.discount, walkers.total + last)
-
-    def stepper(self, policy: Actions, dynamics: Transitions) -> Callable:
-        storage, given = dynamics.storage, self.problem.arrays
-        n_states, n_actions = storage.n_states, storage.n_actions
-        actions = Urns.of(jnp.concatenate(policy))
-        outcomes = Urns.of_outcomes(storage, dynamics.probability)
-
-        def advance(walkers: _Walkers, step: Array) -> tuple[_Walkers, tuple]:
-            state, uniform = jnp.maximum(walkers.state, 0), self.uniforms[step + 1]
-            action = actions.draw(uniform[0], state, n_states, n_actions)
-            acts, action = (walkers.state >= 0) & (action >= 0), jnp.maximum(action, 0)
-            first, stride, width = storage.find(state, action)
-            slot = first + stride * outcomes.draw(uniform[1], first, stride, width)
-
-            paid = given.reward + (0 if given.step_reward is None else given.step_reward[:, step])
-            paid = jnp.concatenate(storage.per_action(paid)).reshape(-1, len(paid))
-            reward = pick(paid, action * n_states + state)
-            if given.outcome_reward is not None:
-                reward += pick(storage.flatten(storage.arrange(given.outcome_reward)), slot)
-            reward = jnp.where(acts, reward, 0)
-            stranded = jnp.where((walkers.state >= 0) & ~acts, -jnp.inf, 0)
-            total = walkers.total + scale(walkers.discount, reward) + stranded
-            arrived = jnp.where(acts, next_states(storage, slot), -1).astype(jnp.int32)
-            walkers = _Walkers(arrived, self.backup.discounted(walkers.discount), total)
-            ends = dynamics.terminated is not None and pick(
-                storage.flatten(dynamics.terminated), slot
-            )
-            return self.stop(walkers, ends), (arrived, jnp.where(acts, action, -1), reward)
-
-        return advance
-
-
 @jax.jit(static_argnums=(2, 3, 4))
-def _episodes(key: Array, plan: Plan, episodes: int, steps: int, believed: bool) -> Episodes:
+def _episodes(key: Array, plan: Plan, episodes: int, steps: int, tilted: bool) -> Episodes:
     def kernel(problem: Problem, solution: Solution, uniforms: Array) -> Episodes:
-        backup = Backup.of(problem)
-        if solution.resting is not None:
-            backup = backup.holding(solution.resting.T, 0)
-        world = _World(problem, backup, jnp.moveaxis(uniforms, 0, -1))
-        walkers, first = world.begin(solution, believed)
+        terms, uniforms = terms_of(problem), jnp.moveaxis(uniforms, 0, -1)
+        mover = _mover(problem, solution, episodes, steps, tilted)
+        # Resting for ever is an end too, and is worth 0.
+        resting = False if solution.resting is None else solution.resting.T & ~terms.terminal
+        stops, prize = terms.terminal | resting, jnp.where(resting, 0, terms.terminal_value)
 
-        def visit(walkers: _Walkers, at: Stage) -> tuple:
-            dynamics = at.backup.believed(at.ahead) if believed else at.plain.transitions
-            return world.stepper(at.choice.policy, dynamics)(walkers, at.step)
+        def stopped(walkers: _Walkers, forced: Array | bool) -> _Walkers:
+            """Ends the episodes that are in a terminal state or `forced`, and pays them."""
+            state, discount, total = walkers
+            ends = (state >= 0) & (forced | pick(stops, state))
+            total += jnp.where(ends, scale(discount, pick(prize, state)), 0)
+            return _Walkers(jnp.where(ends, -1, state), discount, total)
 
-        if plan.horizon is None:
-            policy = Policy.of(problem, solution)
-            advance = world.stepper(policy.choice.policy, policy.dynamics(believed))
-            walkers, rows = lax.scan(advance, walkers, jnp.arange(steps))
-            state, action, reward = (x.T for x in rows)
-        else:
-            walkers, rows = walk(problem, solution, visit, walkers, steps=steps)
-            state, action, reward = (x.mT for x in rows)
+        def advance(walkers: _Walkers, inputs: tuple[Array, Array]) -> tuple[_Walkers, tuple]:
+            move, going = mover(jnp.maximum(walkers.state, 0), *inputs), walkers.state >= 0
+            acts = going & (move.action >= 0)
+            reward, arrived = jnp.where(acts, move.reward, 0), jnp.where(acts, move.next_state, -1)
+            earned = jnp.where(going & ~acts, -jnp.inf, scale(walkers.discount, reward))
+            discount = discounted(terms.discount, walkers.discount)
+            walkers = stopped(_Walkers(arrived, discount, walkers.total + earned), move.terminated)
+            return walkers, (arrived, jnp.where(acts, move.action, -1), reward)
+
+        start, ok = origin(problem, solution, tilted)
+        first = InverseCDF.of(start[:, None]).draw(uniforms[0, 0], jnp.int32(0), 1, len(start))
+        first, total = jnp.where(ok, first, -1), jnp.where(ok, 0 * uniforms[0, 0], jnp.nan)
+        walkers = stopped(_Walkers(first, jnp.ones_like(total), total), False)
+        walkers, rows = lax.scan(
+            advance, walkers, (jnp.arange(steps, dtype=jnp.int32), uniforms[1:])
+        )
+        state, action, reward = (x.T for x in rows)
         return Episodes(
             state=jnp.concatenate([first.T[..., None], state], axis=-1),
             action=action,
             reward=jnp.where(first.T[..., None] < 0, jnp.nan, reward),
-            total_return=world.stop(walkers, steps == plan.horizon).total.T,
+            total_return=stopped(walkers, steps == plan.horizon).total.T,
             ended=((walkers.state < 0) & (first >= 0)).T,
         )
 
+    # For each member: two numbers for the first state, and then for each step's action and outcome.
     shape = steps + 1, *plan.batch_shape, 2, episodes
     uniforms = jax.random.uniform(key, shape, plan.temperature.dtype)
     return over_members(kernel, plan, jnp.moveaxis(uniforms, 0, -3))

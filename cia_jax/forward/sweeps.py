@@ -13,20 +13,23 @@ from jax.typing import ArrayLike
 
 from ..model.checks import as_array
 from ..model.mdp import MDP
+from ..model.memory import card_bytes
 from ..numerics.devices import everywhere, fetched, spread_of
-from ..numerics.records import is_staging, is_traced, record
-from ..planning.arguments import batch_shape, require_room, settings_of, working_numbers
+from ..numerics.records import record
+from ..numerics.unstable import is_staging, is_traced
 from ..planning.errors import raise_on_failure
-from ..planning.problem import Settings
+from ..planning.options import Options, batch_shape, options_of, require_room, working_numbers
 from ..planning.solution import Status
 from ..planning.solve import plan_of
-from .evaluation import Evaluation, evaluate
+from .evaluation import Evaluation, evaluated
 
-# Temperatures are solved in groups of about this many bytes. Sixteen lanes fill a vector register,
-# so a group is never split below that unless it would be very large.
+# On a CPU, temperatures are solved in groups of about this many bytes. Sixteen lanes fill a vector
+# register, so a group is never split below that unless it would be very large.
 _GROUP_BYTES = 2**28
 _LEAST_GROUP = 16
 _MOST_GROUP = 1024
+# On an accelerator, a group takes this share of its memory.
+_CARD_SHARE = 0.25
 
 
 @record
@@ -64,55 +67,66 @@ def sweep(
         raise ValueError(f"temperatures has shape {np.shape(temperatures)}, but must be [N]")
     if "temperature" in plan_options:
         raise ValueError("sweep takes temperatures, and no temperature")
-    others = batch_shape(mdp, settings_of(mdp, **plan_options))
+    others = batch_shape(mdp, options_of(mdp, **plan_options))
     spread = spread_of(temperatures)
     column = as_array("temperatures", temperatures)
     column = (column if is_traced(column) else fetched(column)).reshape(-1, *(1,) * len(others))
     # Python numbers have no say in the precision.
     plain = isinstance(temperatures, list | tuple | range) and not is_traced(temperatures)
-    settings = settings_of(mdp, temperature=column.tolist() if plain else column, **plan_options)
-    temperature, count = settings.temperature, len(column)
-    devices, numbers = 1 if spread is None else spread.num_devices, _numbers(mdp, settings)
+    options = options_of(mdp, temperature=column.tolist() if plain else column, **plan_options)
+    temperature, count = options.temperature, len(column)
+    devices, numbers = 1 if spread is None else spread.num_devices, _numbers(mdp, options)
     each = math.prod(others) * numbers * temperature.dtype.itemsize
     size = devices * _group_size(each, -(-count // devices))
-    require_room(mdp, settings, numbers, "a sweep", (size, *others))
+    sizes = (mdp, options, numbers + (options.horizon or 0))
+    require_room(*sizes, "a sweep", (size // devices, *others))
 
     # The last group is filled up with repeats, so that all groups share one compilation.
     order = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
-    if is_traced((mdp, settings)) or is_staging():
+    if is_traced((mdp, options)) or is_staging():
         groups = everywhere(temperature)[order]
-        figures = lax.map(jax.checkpoint(lambda t: _figures(mdp, settings, t)), groups)
+        figures = lax.map(jax.checkpoint(lambda t: _figures(mdp, options, t)), groups)
         rows = [x.reshape(-1, *others)[:count] for x in figures]
         return Sweep(rows[0], rows[1], rows[2], temperature.ravel(), rows[3])
     done, known = [], np.asarray(temperature)
-    rest = dataclasses.replace(settings, temperature=jax.device_put(known[:1]))
-    for group in order:
-        done.append(list(map(fetched, _figures(mdp, rest, jax.device_put(known[group], spread)))))
-        if progress:
-            progress(int(group[-1]) + 1, count)
-    rows = jax.device_put([np.concatenate(parts)[:count] for parts in zip(*done, strict=True)])
+    rest = dataclasses.replace(options, temperature=jax.device_put(known[:1]))
+    for i, group in enumerate(order):
+        done.append(_figures(mdp, rest, jax.device_put(known[group], spread)))
+        if progress and i:
+            # For the group before this one, so that the device is never left idle.
+            jax.block_until_ready(done[-2])
+            progress(i * size, count)
+    columns = zip(*jax.tree.map(fetched, done), strict=True)
+    rows = jax.device_put([np.concatenate(parts)[:count] for parts in columns])
+    if progress:
+        progress(count, count)
     if throw:
-        raise_on_failure(mdp, settings, rows[3])
+        raise_on_failure(mdp, options, rows[3])
     return Sweep(rows[0], rows[1], rows[2], jax.device_put(known.ravel()), rows[3])
 
 
-def _numbers(mdp: MDP, settings: Settings) -> int:
-    # Evaluating holds a second copy of the table, and a few numbers for each action.
-    numbers = 2 * working_numbers(mdp, settings) + 4 * mdp.n_states * mdp.n_actions
-    by_outcome = settings.method.backup == "exact" or settings.risk is not None
-    return numbers + 2 * mdp.n_outcomes * by_outcome
+def _numbers(mdp: MDP, options: Options) -> int:
+    """Roughly how many numbers one member holds at once. With a horizon there is no table."""
+    numbers = 2 * working_numbers(mdp, options) if options.horizon is None else 8 * mdp.n_states
+    by_outcome = options.backup == "exact" or options.risk is not None
+    return numbers + 4 * mdp.n_states * mdp.n_actions + 2 * mdp.n_outcomes * by_outcome
 
 
 def _group_size(bytes_each: int, count: int) -> int:
+    """The temperatures that one device takes at once."""
+    if (card := card_bytes()) is not None:
+        n_groups = math.ceil(count / max(_CARD_SHARE * card // bytes_each, 1))
+        return -(-count // n_groups)
     size = max(_GROUP_BYTES // bytes_each, min(_LEAST_GROUP, 8 * _GROUP_BYTES // bytes_each), 1)
     return min(count, _MOST_GROUP, 2 ** int(math.log2(size)))
 
 
 @jax.jit
-def _figures(mdp: MDP, settings: Settings, temperature: Array) -> tuple[Array, ...]:
-    plan = plan_of(mdp, dataclasses.replace(settings, temperature=temperature))
-    figures = evaluate(plan)
+def _figures(mdp: MDP, options: Options, temperature: Array) -> tuple[Array, ...]:
+    figures, status = evaluated(plan_of(mdp, dataclasses.replace(options, temperature=temperature)))
     # A plan can converge and still take too many steps for its return to be resolved.
-    lost = plan.converged & (jnp.isnan(figures.expected_return) | jnp.isnan(figures.entropy))
-    status = jnp.where(lost, jnp.int32(Status.OUT_OF_PRECISION), plan.status)
+    lost = jnp.isnan(figures.expected_return) | jnp.isnan(figures.entropy)
+    status = jnp.where(
+        lost & (status == Status.CONVERGED), jnp.int32(Status.OUT_OF_PRECISION), status
+    )
     return figures.expected_return, figures.entropy, figures.believed_return, status

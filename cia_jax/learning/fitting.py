@@ -11,7 +11,7 @@ from ..model import checks
 from ..model.mdp import MDP
 from ..model.memory import require_memory
 from ..numerics.devices import fetched, placed, spread_of
-from ..planning.arguments import batch_shape, settings_of
+from ..planning.options import batch_shape, options_of
 from ..planning.plan import Plan
 from ..planning.solve import solve
 from .counts import as_demonstrations
@@ -71,7 +71,7 @@ def fit_reward(
     `features` is `[S, A, F]` or `[S, 1, F]`, with a leading axis if it differs by task.
     `plan_options` go to `solve`, and the rest are as for `fit_model`.
     """
-    temperature = settings_of(mdp, **plan_options).temperature
+    temperature = options_of(mdp, **plan_options).temperature
     dtype = checks.float_type(temperature, features, init)
     shape = checks.as_array("features", features).shape
     n_actions = 1 if shape[-2:-1] == (1,) else mdp.n_actions
@@ -117,7 +117,7 @@ def fit_temperature(
     """
     if "temperature" in plan_options:
         raise ValueError("temperature is what is being fitted: give its start as init")
-    settings, demos = settings_of(mdp, **plan_options), as_demonstrations(demos)
+    settings, demos = options_of(mdp, **plan_options), as_demonstrations(demos)
     spread, dtype = spread_of(init), checks.float_type(settings.temperature, init)
     init = fetched(checks.as_array("init", init)).astype(dtype)
     checks.require("init", init, checks.POSITIVE, ["index"] * init.ndim)

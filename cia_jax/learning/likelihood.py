@@ -1,5 +1,6 @@
 """The probability of observed choices under a plan."""
 
+import math
 from typing import Any
 
 import jax
@@ -9,9 +10,9 @@ from jax import Array
 
 from ..forward.sampling import Episodes
 from ..model import checks
+from ..model.rows import rows_pay
 from ..numerics.devices import everywhere, fetched
-from ..planning.excerpts import log_policy_at, worth_excerpting
-from ..planning.plan import Plan
+from ..planning.plan import Plan, log_policy_at
 from .counts import Counts, counts_for
 from .demonstrations import Demonstrations
 
@@ -45,10 +46,14 @@ def at_situations(table: Any, where: dict[str, Any]) -> Any:
 
 def log_policy_in(plan: Plan, where: dict[str, Array]) -> Array:
     """`at_situations` for the log policy, skipping the other states where there are many."""
-    state = where["state"]
-    if ("task" in where or not plan.batch_shape) and worth_excerpting(plan, len(state)):
-        return log_policy_at(plan, where.get("task", 0 * state), state)
-    return at_situations(plan.log_policy, where)
+    state, members = where["state"], math.prod(plan.batch_shape)
+    n_rows, n_tables = (
+        len(state) * (1 if "task" in where else members),
+        members * (plan.horizon or 1),
+    )
+    if len(plan.batch_shape) > plan.batch_rank or not rows_pay(plan.mdp.storage, n_rows, n_tables):
+        return at_situations(plan.log_policy, where)
+    return log_policy_at(plan, state, where.get("step"), where.get("task"))
 
 
 def weighted_total(log_policy: Array, times: Array) -> Array:

@@ -170,9 +170,9 @@ def _loss(program: Program, where: dict, times: Array, vector: Array) -> tuple[A
         jnp.broadcast_to(everywhere(plan.temperature), plan.batch_shape)
     )
     message = plan.solution.relative
-    if plan.solution.level is not None and plan.settings.leak is not None:
+    if plan.solution.level is not None and plan.options.exit_probability is not None:
         # What all states share enters a score only by the part that each step discounts away.
-        message += everywhere(plan.settings.leak)[..., None] * plan.solution.level
+        message += everywhere(plan.options.exit_probability)[..., None] * plan.solution.level
     message = at_situations(message[..., None], where)[:, 0]
     message /= temperature[where["task"]] if "task" in where else temperature
     total = -weighted_total(log_policy, times)

@@ -73,7 +73,7 @@ def _feasible(
 def _give_up(objective: Objective, start: np.ndarray) -> None:
     plan = objective.plan(start)
     try:
-        raise_on_failure(plan.mdp, plan.settings, plan.status, plan.error_bound)
+        raise_on_failure(plan.mdp, plan.options, plan.status, plan.error_bound)
     except ConvergenceError as error:
         message = f"no feasible start was found near init. At init: {error}"
         raise ConvergenceError(message, error.status) from None

@@ -1,5 +1,6 @@
 """Turning users' input into arrays, and saying exactly what is wrong with it."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..numerics.records import is_traced
+from ..numerics.unstable import is_traced
 
 ROW_TOLERANCE = 1e-4
 
@@ -184,6 +185,15 @@ def normalised(
     return on_device(result, x.sharding if getattr(x, "committed", False) else None)
 
 
+def distribution(name: str, x: Any, axes: dict[str, int], dtype: Any) -> Array:
+    """Probabilities along the last axis. Known ones are normalised, and traced ones are not."""
+    probability = checked(name, x, WEIGHT, axes, dtype)
+    if not is_known(x):
+        return probability
+    sums = np.asarray(x).sum(-1, dtype=np.float64)
+    return normalised(name, x, sums, list(axes)[:-1], dtype, empty_ok=False)
+
+
 def indices(name: str, x: Any, size: int | None, axes: Sequence[str]) -> np.ndarray:
     """`x` as a concrete table of whole numbers from 0, below `size` if that is given."""
     if is_traced(x):
@@ -220,6 +230,30 @@ def count(name: str, n: Any, least: int) -> int:
     except TypeError:
         pass
     raise ValueError(f"{name} is {n!r}, but must be an integer of at least {least}")
+
+
+def batched_fields(record: Any) -> dict[str, tuple[Any, Rule, int]]:
+    """Each `batched` array that a record has, with its rule and the number of its own axes."""
+    found = {}
+    for field in dataclasses.fields(record):
+        if "rule" in field.metadata and (x := getattr(record, field.name)) is not None:
+            own = field.metadata["axes"]
+            found[field.name] = (
+                x,
+                field.metadata["rule"],
+                len(record.outcome_axes) if own is None else own,
+            )
+    return found
+
+
+def batch_shapes(*records: Any) -> dict[str, tuple[int, ...]]:
+    """The leading axes of those arrays, under the names that users gave them."""
+    return {
+        name.removeprefix("given_"): x.shape[: x.ndim - own]
+        for record in records
+        for name, (x, _, own) in batched_fields(record).items()
+        if name != "exit_probability"
+    }
 
 
 def batch_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:

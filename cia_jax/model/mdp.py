@@ -8,11 +8,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..numerics.records import record, static
+from ..numerics.records import batched, record, static
 from . import checks, layout
+from .dense import Dense
 from .layout import Layout
 from .memory import require_memory
 from .schedule import Schedule, schedule_of
+from .sparse import Ragged, Sparse
+from .storage import Storage
 
 # Index tables are int32, and padding can double them.
 MAX_OUTCOMES = 2**29
@@ -34,13 +37,13 @@ class MDP:
     Leading axes broadcast against each other and against the arguments of `solve`.
     """
 
-    probability: Array
-    reward: Array
-    outcome_reward: Array | None
-    terminated: Array | None
-    terminal: Array
-    action_prior: Array | None
-    given_initial: Array | None
+    probability: Array = batched(checks.WEIGHT, None)
+    outcome_reward: Array | None = batched(checks.REWARD, None)
+    terminated: Array | None = batched(checks.FLAG, None)
+    reward: Array = batched(checks.REWARD, 2)
+    action_prior: Array | None = batched(checks.WEIGHT, 2)
+    terminal: Array = batched(checks.FLAG, 1)
+    given_initial: Array | None = batched(checks.WEIGHT, 1)
     layout: Layout | None
     n_states: int = static()
     n_actions: int = static()
@@ -219,7 +222,8 @@ class MDP:
                     x = np.zeros(self.n_states, bool) if x is None else x
                     fields[name] = checks.checked(name, x, checks.FLAG, states, bool)
                 case "initial":
-                    fields["given_initial"] = None if x is None else _initial(x, states, dtype)
+                    start = None if x is None else checks.distribution(name, x, states, dtype)
+                    fields["given_initial"] = start
                 case "outcome_reward" | "action_prior" if x is None:
                     fields[name] = None
                 case "outcome_reward":
@@ -233,7 +237,7 @@ class MDP:
                         " initial, terminal and action_prior"
                     )
         changed = dataclasses.replace(self, **fields)
-        checks.batch_shape(changed.batch_shapes())
+        checks.batch_shape(checks.batch_shapes(changed))
         if "terminal" in fields:
             changed = dataclasses.replace(changed, schedule=schedule_of(changed))
         return changed
@@ -253,24 +257,23 @@ class MDP:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The leading axes that the model's arrays broadcast to."""
-        return checks.batch_shape(self.batch_shapes())
+        return checks.batch_shape(checks.batch_shapes(self))
 
-    def batch_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The leading axes of each array that the model has."""
-        outcomes = len(self.outcome_axes)
-        arrays = {
-            "probability": (self.probability, outcomes),
-            "outcome_reward": (self.outcome_reward, outcomes),
-            "terminated": (self.terminated, outcomes),
-            "reward": (self.reward, 2),
-            "action_prior": (self.action_prior, 2),
-            "terminal": (self.terminal, 1),
-            "initial": (self.given_initial, 1),
-        }
-        return {name: x.shape[:-rank] for name, (x, rank) in arrays.items() if x is not None}
+    @property
+    def storage(self) -> Storage:
+        """What moves numbers along this model's outcomes."""
+        if self.layout is None:
+            return Dense(self.n_states, self.n_actions)
+        kind = Sparse if self.layout.place is None else Ragged
+        return kind(self.n_states, self.n_actions, self.layout, schedule=self.schedule)
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether this is several models with index tables of their own, as `vmap` takes them."""
+        return any(len(shape) != 3 for shape in self.storage.shapes)
 
     def __repr__(self) -> str:
-        storage = "dense" if self.layout is None else "sparse"
+        storage = "sparse" if self.storage.gathers else "dense"
         return f"MDP({self.n_states} states, {self.n_actions} actions, {storage})"
 
 
@@ -278,14 +281,6 @@ class MDP:
 def _uniform_start(terminal: Array, dtype: Any) -> Array:
     start = (~terminal | terminal.all(-1, keepdims=True)).astype(dtype)
     return start / start.sum(-1, keepdims=True)
-
-
-def _initial(x: Any, axes: dict[str, int], dtype: Any) -> Array:
-    initial = checks.checked("initial", x, checks.WEIGHT, axes, dtype)
-    if not checks.is_known(x):
-        return initial
-    sums = np.asarray(x).sum(-1, dtype=np.float64)
-    return checks.normalised("initial", x, sums, (), dtype, empty_ok=False)
 
 
 def _probabilities(

@@ -34,7 +34,7 @@ class Schedule:
 def schedule_of(mdp: Any) -> Schedule | None:
     """None if the model has a cycle, or is not known to have none."""
     layout, size = mdp.layout, mdp.n_states
-    if layout is None or size < _LEAST_STATES:
+    if not mdp.storage.gathers or size < _LEAST_STATES:
         return None
     if not checks.is_known((layout, mdp.terminal)):
         return None

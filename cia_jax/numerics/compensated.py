@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .pieces import elementwise
 from .softmax import finite_part
 
 
@@ -16,6 +17,7 @@ def two_sum(high: Array, low: Array) -> tuple[Array, Array]:
     return jnp.where(dead, 0, total), jnp.where(dead, -jnp.inf, low)
 
 
+@elementwise
 def rounded(x: Array) -> Array:
     """`x` with one rounding for all of its uses, and +inf for NaN.
 

@@ -8,6 +8,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from .unstable import is_traced
+
 
 def on_each_device(function: Callable, shared: Any, batched: Any, shape: tuple[int, ...]) -> Any:
     """`function(shared, batched)`, run by each device on its own part of the batch.
@@ -58,7 +60,7 @@ def _same(x: Array) -> Array:
 
 def spread_of(x: Any) -> NamedSharding | None:
     """The sharding of an array that lies on more than one device."""
-    sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    sharding = None if is_traced(x) else getattr(x, "sharding", None)
     return sharding if isinstance(sharding, NamedSharding) and sharding.num_devices > 1 else None
 
 

@@ -10,12 +10,12 @@ from jax import Array
 from .primitives import linear_map
 
 
-def _spoil(ok: Array, x: list[Array]) -> list[Array]:
-    return [jnp.where(ok, x[0], jnp.nan)]
+def _spoil(ok: Array, x: Array) -> Array:
+    return jnp.where(ok, x, jnp.nan)
 
 
-def _spoil_if_used(ok: Array, x: list[Array]) -> list[Array]:
-    return [jnp.where(ok | (x[0] == 0), x[0], jnp.nan)]
+def _spoil_if_used(ok: Array, x: Array) -> Array:
+    return jnp.where(ok | (x == 0), x, jnp.nan)
 
 
 def nan_unless(ok: Array, x: Array) -> Array:
@@ -24,12 +24,12 @@ def nan_unless(ok: Array, x: Array) -> Array:
     A gradient is NaN if the result depends on a failed entry, and untouched if not.
     """
     ok = ok.reshape(ok.shape + (1,) * (x.ndim - ok.ndim))
-    return linear_map(_spoil, _spoil_if_used, ok, [x])[0]
+    return linear_map(_spoil, _spoil_if_used, ok, x)
 
 
 def nan_unless_zero(ok: Array, tangent: Array) -> Array:
     """A tangent that exists only where `ok`: elsewhere, anything but 0 becomes NaN."""
-    return linear_map(_spoil_if_used, _spoil_if_used, ok, [tangent])[0]
+    return linear_map(_spoil_if_used, _spoil_if_used, ok, tangent)
 
 
 @jax.custom_jvp

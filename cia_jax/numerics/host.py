@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.buffer_callback import buffer_callback
+
+from .unstable import call_on_buffers
 
 
 def on_host(function: Callable, like: Any, *arguments: Any) -> Any:
@@ -19,18 +20,9 @@ def on_host(function: Callable, like: Any, *arguments: Any) -> Any:
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
     return lax.platform_dependent(
         *arguments,
-        cpu=functools.partial(in_place, function, like),
+        cpu=lambda *xs: call_on_buffers(functools.partial(_fill, function), like, xs),
         default=functools.partial(by_copy, function, like),
     )
-
-
-def in_place(function: Callable, like: Any, *arguments: Any) -> Any:
-    """`on_host` for a CPU, whose buffers NumPy reads and writes where they are."""
-
-    def run(_: Any, *buffers: Any) -> None:
-        _fill(function, *jax.tree.map(np.asarray, buffers))
-
-    return buffer_callback(run, like, vmap_method="sequential")(arguments)
 
 
 def by_copy(function: Callable, like: Any, *arguments: Any) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .compensated import rounded
-from .primitives import anywhere
+from .control_flow import anywhere, iterated
 from .reductions import maxima, sums
 
 # Products between two looks at the residual. A look costs about three.
@@ -15,7 +15,7 @@ _BLOCK = 16
 _SCALES = 1e-4
 
 
-class _State(NamedTuple):
+class _Iterate(NamedTuple):
     x: Array
     residual: Array
     step: Array
@@ -27,18 +27,18 @@ class _State(NamedTuple):
     spent: Array
 
 
-def block_of(product: Callable[[Array], Array]) -> Callable:
-    """Plain sweeps, as a function of `b` and their number, that gives an `x` and `x − P x`."""
+def series_of(product: Callable[[Array], Array]) -> Callable:
+    """A function `(b, count)` that gives `x = b + P b + …` to so many terms, and `x − P x`."""
 
-    def sweep(b: Array, count: int) -> tuple[Array, Array]:
-        x = b if count == 1 else lax.fori_loop(1, count, lambda _, x: b + product(x), b)
+    def series(b: Array, count: int) -> tuple[Array, Array]:
+        x = iterated(lambda x: b + product(x), b, count - 1)
         return x, x - product(x)
 
-    return sweep
+    return series
 
 
 def iterate(
-    sweep: Callable,
+    series: Callable,
     b: Array,
     goal: Array,
     reduction: Array | float,
@@ -48,31 +48,31 @@ def iterate(
     """`x` for `b` `[S, L]`, the lanes that were solved, and the products that were spent.
 
     A lane is solved when the residual's excess over each state's `goal` has shrunk by `reduction`.
-    After a block of plain sweeps, the conjugate residual method combines their step with the one
-    before. That is kept only where it does better than the sweeps, in the norm that P never
+    After a block of the plain series, the conjugate residual method combines its step with the one
+    before. That is kept only where it does better than the series, in the norm that P never
     stretches. So it cannot break down, and it removes slow modes in a few blocks.
     """
 
     def excess(residual: Array) -> Array:
         return sums(jnp.maximum(jnp.abs(residual) - goal, 0))[0]
 
-    def advance(s: _State) -> _State:
-        swept, effect = sweep(s.residual, _BLOCK)
-        plain, size = s.residual - effect, abs(swept) + abs(s.step)
+    def advance(s: _Iterate) -> _Iterate:
+        summed, effect = series(s.residual, _BLOCK)
+        plain, size = s.residual - effect, abs(summed) + abs(s.step)
         more, again = _least_squares(effect, s.effect, plain)
         # No norm sees the states of a far smaller scale, which the combination could blow up.
-        bolder = jnp.where(size > _SCALES * maxima(size)[0], more * swept + again * s.step, 0)
-        bolder, its_effect = sweep(rounded(bolder), 1)
+        bolder = jnp.where(size > _SCALES * maxima(size)[0], more * summed + again * s.step, 0)
+        bolder, its_effect = series(rounded(bolder), 1)
         better = _shorter(abs(plain - its_effect), abs(plain), transposed)
-        step = jnp.where(better, swept + bolder, swept)
+        step = jnp.where(better, summed + bolder, summed)
         effect = jnp.where(better, effect + its_effect, effect)
         residual = s.residual - effect
-        return _State(s.x + step, residual, step, effect, excess(residual), s.spent + _BLOCK)
+        return _Iterate(s.x + step, residual, step, effect, excess(residual), s.spent + _BLOCK)
 
     # In units of b, so that squares neither overflow nor vanish.
     unit = jnp.maximum(sums(jnp.abs(b))[0], jnp.finfo(b.dtype).tiny * 2**10)
     b, goal, zero = b / unit, goal / unit, jnp.zeros_like(b)
-    start = _State(zero, b, zero, zero, excess(b), jnp.int32(0))
+    start = _Iterate(zero, b, zero, zero, excess(b), jnp.int32(0))
     enough = reduction * start.excess
     end = lax.while_loop(
         lambda s: anywhere((s.excess > enough) & (s.spent < budget)), advance, start

@@ -11,42 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_batching import custom_vmap
-from jax.custom_derivatives import SymbolicZero
-from jax.experimental.layout import Layout, with_layout_constraint
-from jax.interpreters import ad, batching, mlir
 
-# Importing it from `jax.extend` adds settings to the key of every `jit`. If that happened while a
-# user's function was first being traced, its second call would compile again.
-Primitive: Any = type(jax.lax.add_p)
-
-
-def call_primitive(name: str) -> Any:
-    """A primitive that runs its `jaxpr` parameter, and whose other rules are the caller's."""
-
-    def run(*leaves: Array, jaxpr: Any, **_: Any) -> list[Array]:
-        return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *leaves)
-
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_impl(run)
-    primitive.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
-    mlir.register_lowering(primitive, mlir.lower_fun(run))
-    return primitive
-
-
-def bind(primitive: Any, function: Callable, arguments: tuple, **rules: Any) -> Any:
-    """Calls `function(*arguments)`, on pytrees, as one equation of a `call_primitive`."""
-    leaves, inputs = jax.tree.flatten(arguments)
-    jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    outputs: Any = jax.tree.structure(result)
-    params = {"jaxpr": jaxpr, "function": function, "inputs": inputs, "outputs": outputs}
-    return outputs.unflatten(primitive.bind(*leaves, **params, **rules))
-
-
-def is_zero(tangent: Any) -> bool:
-    """Whether JAX has marked this tangent as known to be zero."""
-    return isinstance(tangent, ad.Zero | SymbolicZero)
+from . import unstable
+from .unstable import is_zero
 
 
 def moving(tangents: Any) -> Any:
@@ -68,64 +35,73 @@ def tangent_of(function: Callable, primals: tuple, tangents: tuple) -> Any:
     return jax.jvp(restricted, [leaves[i] for i in active], [slopes[i] for i in active])[1]
 
 
-_linear_p = call_primitive("linear_map")
+def call_primitive(name: str, *rules: Callable) -> Callable:
+    """A primitive that calls a function on pytrees. Its rules are as for `unstable.primitive`."""
+
+    def run(*leaves: Array, trace: unstable.Trace, **_: Any) -> list[Array]:
+        return trace.run(trace.constants, leaves)
+
+    return unstable.primitive(name, run, lambda *_, trace, **__: trace.result_types, *rules)
+
+
+def call(primitive: Callable, function: Callable, arguments: tuple, **static: Any) -> Any:
+    """`function(*arguments)`, as one equation of a `call_primitive`.
+
+    Its rules receive `function`, and the tree structures `inputs` and `outputs`.
+    """
+    (leaves, inputs), trace = jax.tree.flatten(arguments), unstable.Trace(function, *arguments)
+    outputs: Any = jax.tree.structure(trace.result)
+    static |= {"trace": trace, "function": function, "inputs": inputs, "outputs": outputs}
+    return outputs.unflatten(primitive(*leaves, **static))
 
 
 def linear_map(forward: Callable, transpose: Callable, constants: Any, x: Any) -> Any:
     """`forward(constants, x)`, linear in `x`, whose adjoint is `transpose(constants, y)`."""
-    return bind(_linear_p, forward, (constants, x), transpose=transpose)
+    return call(_linear, forward, (constants, x), transpose=transpose)
 
 
-def _linear_jvp(primals: Sequence, tangents: Sequence, **params: Any) -> tuple[list, list]:
-    constants, x = params["inputs"].unflatten(primals)
-    d_constants, dx = params["inputs"].unflatten(tangents)
-    forward, terms = params["function"], []
+def _linear_jvp(primals: Sequence, tangents: Sequence, **static: Any) -> tuple[list, list]:
+    constants, x = static["inputs"].unflatten(primals)
+    d_constants, dx = static["inputs"].unflatten(tangents)
+    forward, terms = static["function"], []
     if jax.tree.leaves(moving(dx)):
-        dx = jax.tree.map(ad.instantiate_zeros, dx, is_leaf=is_zero)
-        terms.append(_linear_p.bind(*jax.tree.leaves((constants, dx)), **params))
+        dx = jax.tree.map(unstable.as_array, dx, is_leaf=is_zero)
+        terms.append(_linear(*jax.tree.leaves((constants, dx)), **static))
     if jax.tree.leaves(moving(d_constants)):
         # An infinite term stays infinite however its coefficient moves.
         x = jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), x)
         slope = tangent_of(lambda c: forward(c, x), (constants,), (moving(d_constants),))
         terms.append(jax.tree.leaves(slope))
     summed = [functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True)]
-    return _linear_p.bind(*primals, **params), summed
+    return _linear(*primals, **static), summed
 
 
-def _linear_transpose(cotangents: Sequence, *leaves: Any, **params: Any) -> list:
-    constants, _ = params["inputs"].unflatten(leaves)
-    forward, transpose = params["function"], params["transpose"]
-    y = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-    result = jax.tree.leaves(linear_map(transpose, forward, constants, y))
+def _linear_transpose(cotangents: Sequence, *leaves: Any, **static: Any) -> list:
+    constants, _ = static["inputs"].unflatten(leaves)
+    y = static["outputs"].unflatten(map(unstable.as_array, cotangents))
+    result = jax.tree.leaves(linear_map(static["transpose"], static["function"], constants, y))
     return [None] * (len(leaves) - len(result)) + result
 
 
 def _fronted(leaves: Sequence, axes: Sequence, inputs: Any) -> tuple[Any, tuple]:
     """The mapped axes of the constants, and `(constants, x)` with those first and `x` mapped."""
-    first, at = next(pair for pair in zip(leaves, axes, strict=True) if pair[1] is not None)
-    size, mesh_axis = first.shape[at], jax.typeof(first).sharding.spec[at]
+    first = next(pair for pair in zip(leaves, axes, strict=True) if pair[1] is not None)
     n_constants = inputs.children()[0].num_leaves
     mapped = [0 if i >= n_constants or axis is not None else None for i, axis in enumerate(axes)]
     fronted = [
-        x if to is None else batching.bdim_at_front(x, axis, size, mesh_axis)
+        x if to is None else unstable.mapped_first(x, axis, *first)
         for x, axis, to in zip(leaves, axes, mapped, strict=True)
     ]
     return inputs.unflatten(mapped)[0], inputs.unflatten(fronted)
 
 
-def _linear_batch(leaves: Sequence, axes: Sequence, **params: Any) -> tuple[list, list]:
-    in_axes, arguments = _fronted(leaves, axes, params["inputs"])
-    forward, transpose = (jax.vmap(params[f], (in_axes, 0)) for f in ("function", "transpose"))
-    result = jax.tree.leaves(linear_map(forward, transpose, *arguments))
-    return result, [0] * len(result)
+def _linear_batch(leaves: Sequence, axes: Sequence, **static: Any) -> list:
+    in_axes, arguments = _fronted(leaves, axes, static["inputs"])
+    forward, transpose = (jax.vmap(static[f], (in_axes, 0)) for f in ("function", "transpose"))
+    return jax.tree.leaves(linear_map(forward, transpose, *arguments))
 
 
-ad.primitive_jvps[_linear_p] = _linear_jvp
-ad.primitive_transposes[_linear_p] = _linear_transpose
-batching.primitive_batchers[_linear_p] = _linear_batch
-
-_deferred_p = Primitive("deferred")
-_deferred_p.multiple_results = True
+_linear = call_primitive("linear_map", _linear_batch, _linear_jvp, _linear_transpose)
 
 
 def deferred(function: Callable, constants: Any, x: Any) -> Any:
@@ -134,27 +110,22 @@ def deferred(function: Callable, constants: Any, x: Any) -> Any:
     `custom_linear_solve` traces both of its solvers, again under each `vmap`, used or not.
     """
     leaves, inputs = jax.tree.flatten((constants, x))
-    result = _deferred_p.bind(*leaves, function=function, inputs=inputs)
+    result = _deferred(*leaves, function=function, inputs=inputs)
     return jax.tree.unflatten(jax.tree.structure(x), result)
 
 
-def _run_deferred(*leaves: Array, function: Callable, inputs: Any) -> list[Array]:
-    return jax.tree.leaves(function(*inputs.unflatten(leaves)))
+def _deferred_batch(leaves: Sequence, axes: Sequence, *, function: Callable, inputs: Any) -> list:
+    in_axes, arguments = _fronted(leaves, axes, inputs)
+    return jax.tree.leaves(deferred(jax.vmap(function, (in_axes, 0)), *arguments))
 
 
-def _deferred_batch(leaves: Sequence, axes: Sequence, **params: Any) -> tuple[list, list]:
-    axes_of_constants, arguments = _fronted(leaves, axes, params["inputs"])
-    mapped = jax.vmap(params["function"], (axes_of_constants, 0))
-    result = jax.tree.leaves(deferred(mapped, *arguments))
-    return result, [0] * len(result)
-
-
-_deferred_p.def_impl(_run_deferred)
-_deferred_p.def_abstract_eval(lambda *avals, inputs, **_: avals[inputs.children()[0].num_leaves :])
-mlir.register_lowering(_deferred_p, mlir.lower_fun(_run_deferred), cacheable=False)
-batching.primitive_batchers[_deferred_p] = _deferred_batch
-
-_trilinear_p = Primitive("trilinear")
+_deferred = unstable.primitive(
+    "deferred",
+    lambda *leaves, function, inputs: jax.tree.leaves(function(*inputs.unflatten(leaves))),
+    lambda *types, inputs, **_: types[inputs.children()[0].num_leaves :],
+    _deferred_batch,
+    cacheable=False,
+)
 
 
 def trilinear(contract: Callable, constants: Any, operands: Sequence, wanted: int) -> Array:
@@ -163,100 +134,50 @@ def trilinear(contract: Callable, constants: Any, operands: Sequence, wanted: in
     `contract(like, constants, operands)` computes it, and need not be differentiable: every
     derivative is another such gradient. It is given None for the wanted operand, and its type.
     """
-    like = jax.typeof(operands[wanted])
-    leaves, inputs = jax.tree.flatten(constants)
+    like, (leaves, inputs) = jax.typeof(operands[wanted]), jax.tree.flatten(constants)
     others = [x for i, x in enumerate(operands) if i != wanted]
-    params = {"contract": contract, "inputs": inputs, "wanted": wanted, "like": like}
-    return _trilinear_p.bind(*others, *leaves, **params)
+    return _trilinear(*others, *leaves, contract=contract, inputs=inputs, wanted=wanted, like=like)[
+        0
+    ]
 
 
-def _run_trilinear(
-    *leaves: Array, contract: Callable, inputs: Any, wanted: int, like: Any
-) -> Array:
+def _trilinear_run(*leaves: Array, contract: Callable, inputs: Any, wanted: int, like: Any) -> list:
     operands = [*leaves[:wanted], None, *leaves[wanted:2]]
-    return contract(like, inputs.unflatten(leaves[2:]), operands)
+    return [contract(like, inputs.unflatten(leaves[2:]), operands)]
 
 
-def _trilinear_jvp(leaves: Sequence, tangents: Sequence, **params: Any) -> tuple[Array, Any]:
+def _trilinear_jvp(leaves: Sequence, tangents: Sequence, **static: Any) -> tuple[list, list]:
     terms = [
-        _trilinear_p.bind(*leaves[:i], tangents[i], *leaves[i + 1 :], **params)
+        _trilinear(*leaves[:i], tangents[i], *leaves[i + 1 :], **static)[0]
         for i in (0, 1)
         if not is_zero(tangents[i])
     ]
-    return _trilinear_p.bind(*leaves, **params), functools.reduce(jnp.add, terms)
+    return _trilinear(*leaves, **static), [functools.reduce(jnp.add, terms)]
 
 
-def _trilinear_transpose(cotangent: Any, *leaves: Any, wanted: int, **params: Any) -> list:
-    unknown = int(ad.is_undefined_primal(leaves[1]))
-    operands = [*leaves[:wanted], ad.instantiate_zeros(cotangent), *leaves[wanted:2]]
+def _trilinear_transpose(cotangents: Sequence, *leaves: Any, wanted: int, **static: Any) -> list:
+    unknown = int(unstable.unknown_type(leaves[1]) is not None)
+    operands = [*leaves[:wanted], unstable.as_array(cotangents[0]), *leaves[wanted:2]]
     slot = unknown + (unknown >= wanted)
-    params |= {"wanted": slot, "like": operands.pop(slot).aval}
-    result = _trilinear_p.bind(*operands, *leaves[2:], **params)
+    static |= {"wanted": slot, "like": unstable.unknown_type(operands.pop(slot))}
+    (result,) = _trilinear(*operands, *leaves[2:], **static)
     return [result if i == unknown else None for i in range(len(leaves))]
 
 
-def _trilinear_batch(leaves: Sequence, axes: Sequence, **params: Any) -> tuple[Array, int]:
-    def one(mapped: dict[int, Array]) -> Array:
-        return _trilinear_p.bind(*(mapped.get(i, x) for i, x in enumerate(leaves)), **params)
-
+def one_by_one(function: Callable, leaves: Sequence, axes: Sequence) -> Any:
+    """`vmap` of `function(*leaves)` as a loop, for work that members cannot share."""
     mapped = {i: jnp.moveaxis(leaves[i], at, 0) for i, at in enumerate(axes) if at is not None}
-    return jax.lax.map(one, mapped), 0
+    return jax.lax.map(lambda own: function(*(own.get(i, x) for i, x in enumerate(leaves))), mapped)
 
 
-_trilinear_p.def_impl(_run_trilinear)
-_trilinear_p.def_abstract_eval(lambda *_, like, **__: like)
-mlir.register_lowering(_trilinear_p, mlir.lower_fun(_run_trilinear, False), cacheable=False)
-ad.primitive_jvps[_trilinear_p] = _trilinear_jvp
-ad.primitive_transposes[_trilinear_p] = _trilinear_transpose
-batching.primitive_batchers[_trilinear_p] = _trilinear_batch
-
-_flip_p = Primitive("flip")
-
-
-def flip(x: Array) -> Array:
-    """The transpose of the last two axes, as a copy of its own.
-
-    On a CPU, XLA would fuse it into its neighbours as a strided loop that runs ten times slower.
-    """
-    return _flip_p.bind(x) if min(x.shape[-2:]) >= 8 else x.mT
-
-
-def _flip_by_copy(x: Array) -> Array:
-    if x.size < 2**14:
-        return x.mT
-    rows = Layout(major_to_minor=tuple(range(x.ndim)))
-    return with_layout_constraint(with_layout_constraint(x, rows).mT, rows)
-
-
-_flip_p.def_impl(jnp.matrix_transpose)
-_flip_p.def_abstract_eval(lambda x: jax.make_jaxpr(jnp.matrix_transpose)(x).out_avals[0])
-mlir.register_lowering(_flip_p, mlir.lower_fun(jnp.matrix_transpose, multiple_results=False))
-mlir.register_lowering(_flip_p, mlir.lower_fun(_flip_by_copy, multiple_results=False), "cpu")
-ad.deflinear2(_flip_p, lambda cotangent, _: [flip(cotangent)])
-batching.primitive_batchers[_flip_p] = lambda xs, axes: (flip(jnp.moveaxis(xs[0], axes[0], 0)), 0)
-
-
-@custom_vmap
-def anywhere(flags: Array) -> Array:
-    """`any`, over `vmap`'s axes too, so that a `cond` on the result still skips a branch."""
-    return flags.any()
-
-
-@anywhere.def_vmap
-def _anywhere_mapped(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
-    return anywhere(flags), False
-
-
-@custom_vmap
-def write_row(table: Array, row: Array, step: Array) -> Array:
-    """`table` with `row` at `[..., step, :]`. Under `vmap`, JAX's own update would be a scatter."""
-    return jax.lax.dynamic_update_index_in_dim(table, row, step, table.ndim - 2)
-
-
-@write_row.def_vmap
-def _write_row_mapped(size: int, mapped: list[bool], *operands: Array) -> tuple[Array, bool]:
-    table, row = (
-        x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
-        for x, is_mapped in zip(operands[:2], mapped, strict=False)
-    )
-    return write_row(table, row, operands[2]), True
+_trilinear: Callable = unstable.primitive(
+    "trilinear",
+    _trilinear_run,
+    lambda *_, like, **__: [like],
+    lambda leaves, axes, **static: one_by_one(
+        functools.partial(_trilinear, **static), leaves, axes
+    ),
+    _trilinear_jvp,
+    _trilinear_transpose,
+    cacheable=False,
+)

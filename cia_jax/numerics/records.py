@@ -13,17 +13,19 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+def batched(rule: Any, axes: int | None = 0) -> Any:
+    """A field for an array with leading batch axes. See `checks.batched_fields`.
+
+    Args:
+        rule: what its entries may be.
+        axes: how many axes are its own. None is for an array shaped like a model's probabilities.
+    """
+    return dataclasses.field(metadata={"rule": rule, "axes": axes})
+
+
+@dataclass_transform(
+    frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field, static, batched)
+)
 def record(cls: type[T]) -> type[T]:
     """Makes `cls` a frozen dataclass and registers it as a pytree."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
-
-
-def is_traced(tree: Any) -> bool:
-    """Whether any leaf is being traced by a JAX transformation."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
-def is_staging() -> bool:
-    """Whether this is inside a `jit` or a loop, where even constants give traced results."""
-    return is_traced(jax.device_put(0))

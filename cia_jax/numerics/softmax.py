@@ -1,32 +1,50 @@
 """Soft maxima that are right at temperature 0 and at −inf, in value and in derivative.
 
-Wherever −inf could meet a product it is masked twice, before and after: one `where` hides the
-value but would still leave 0 · inf in the gradient.
+Each reduces the first axis of an array or of `Pieces`. Wherever −inf could meet a product it is
+masked twice, before and after: one `where` hides the value but leaves 0 · inf in the gradient.
 """
 
-import math
+import functools
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .pieces import Pieces, each, largest, total
+from .pieces import Pieces, elementwise, log, log1p, where
+from .primitives import moving, tangent_of
 
 
+@elementwise
 def finite_part(x: Array) -> Array:
     """`x` with 0 in place of −inf."""
     return jnp.where(x == -jnp.inf, 0, x)
 
 
+def discounted(discount: Array | None, x: Any) -> Any:
+    """`γ x` for a finite `x`. None stands for 1."""
+    return x if discount is None else discount * x
+
+
+@elementwise
 def scale(factor: Array | None, x: Array) -> Array:
     """`factor · x`, leaving −inf as it is even when the factor is 0. None stands for 1."""
     return x if factor is None else jnp.where(x == -jnp.inf, x, factor * finite_part(x))
 
 
+@elementwise
 def weigh(weight: Array, x: Array) -> Array:
     """`weight · x` as a term of an expectation: what has weight 0 does not count, even −inf."""
     return jnp.where(weight == 0, 0, scale(weight, x))
 
 
+@elementwise
+def log_of(weight: Array) -> Array:
+    """The log, with a gradient of 0 at a weight of 0."""
+    return jnp.where(weight > 0, jnp.log(jnp.where(weight > 0, weight, 1)), -jnp.inf)
+
+
+@elementwise
 def log_ratio(x: Array, peak: Array, temperature: Array) -> Array:
     """`(x − peak) / temperature`, or 0 above the peak. At temperature 0 it is −inf below it."""
     possible, warm = x > -jnp.inf, temperature > 0
@@ -40,7 +58,8 @@ def _at_most_0(gap: Array) -> Array:
     return gap - lax.stop_gradient(jnp.maximum(gap, 0))
 
 
-def _ratio(x: Array, peak: Array, temperature: Array, *, ties: bool = False) -> Array:
+@elementwise
+def _ratio(x: Array, peak: Array, temperature: Array, ties: bool) -> Array:
     """`exp(log_ratio(...))`, with clamps in place of masks so that XLA keeps it in one kernel.
 
     Only with `ties` may `x` be above the peak.
@@ -55,112 +74,115 @@ def _ratio(x: Array, peak: Array, temperature: Array, *, ties: bool = False) -> 
     return jnp.exp(gap * coldness)
 
 
-def peak_and_mass(xs: Pieces, weights: Pieces | None, temperature: Array) -> tuple[Array, Array]:
-    """Writes `Σ w exp(x/β)` as `mass · exp(peak/β)`. Weights are positive; None is 1."""
-    peak = largest(xs)
-    terms = [_ratio(x, peak, temperature) for x in xs]
-    mass = total(terms if weights is None else each(jnp.multiply, weights, terms))
-    return peak, jnp.where(peak == -jnp.inf, 1, mass)
+class Distribution(NamedTuple):
+    """Probabilities along the first axis, and their logs, which do not underflow."""
+
+    probability: Any
+    log: Any
+
+    @property
+    def entropy(self) -> Any:
+        """`−Σ p log p`."""
+        return self.relative_entropy()
+
+    def relative_entropy(self, weight: Any = None, count: Array | None = None) -> Any:
+        """`−Σ p log (p / w)`, where `w = weight / count`. It is minus the KL divergence."""
+        surprise = -finite_part(self.log)
+        surprise = surprise if weight is None else surprise + finite_part(log_of(weight))
+        surprise = surprise if count is None else surprise - jnp.log(count)
+        return (self.probability * surprise).sum(0)
+
+
+def boltzmann(x: Any, temperature: Array, weight: Any = None, tie: Any = None) -> Distribution:
+    """Probabilities in proportion to `weight · exp(x/β)`. If all of `x` is −inf they are all 0.
+
+    Entries within `tie` of the largest count as the largest.
+    """
+    x = x if weight is None else where(weight > 0, x, -jnp.inf)
+    # The peak keeps its derivative, which takes a large common part out of the others' exactly.
+    peak = x.max(0) if tie is None else x.max(0) - lax.stop_gradient(tie)
+    terms, logs = _ratio(x, peak, temperature, True), log_ratio(x, peak, temperature)
+    if weight is not None:
+        terms, logs = terms * weight, logs + log_of(weight)
+    mass = terms.sum(0)
+    mass = where(mass == 0, 1, mass)
+    return Distribution(terms / mass, logs - log(mass))
+
+
+def lower_bound(
+    shares: Distribution, x: Any, temperature: Array, weight: Any = None, count: Array | None = None
+) -> Any:
+    """`E x − β KL(shares ‖ w)`: at most `soft_maximum`, which `boltzmann`'s shares attain."""
+    # Masked by the shares, so that reverse mode need not work `x` out again.
+    mean = (shares.probability * where(shares.probability > 0, x, 0)).sum(0)
+    return mean + temperature * shares.relative_entropy(weight, count)
 
 
 def soft_maximum(
-    xs: Pieces, weights: Pieces | None, temperature: Array, count: Array | None = None
-) -> Array:
-    """`β log (Σ w exp(x/β) / count)`."""
-    peak, mass = peak_and_mass(xs, weights, temperature)
-    return peak + temperature * jnp.log(mass if count is None else mass / count)
-
-
-def quick_soft_maximum(xs: Pieces, temperature: Array, count: Array | None, precise: bool) -> Array:
-    """`soft_maximum` without weights, for values alone: its second derivative is wrong at ties.
-
-    The peak's own term is known to be 1, which saves an exponential, and with `precise` keeps the
-    terms that are below the rounding of 1.
-    """
-    if len(xs[0]) > 1:
-        peak = largest(xs)
-        rest = total([_ratio(xs[0], peak, temperature) * (xs[0] < peak)])
-        rest += (xs[0] == peak).sum(0, dtype=peak.dtype) - 1
-    else:
-        peak, lower = xs[0], xs[:0]
-        for x in xs[1:]:
-            peak, lower = jnp.maximum(peak, x), [*lower, jnp.minimum(peak, x)]
-        rest = sum((_ratio(x, peak, temperature) for x in lower), jnp.zeros_like(peak))
-    if precise and count is None:
-        result = peak + temperature * jnp.log1p(rest)
-    else:
-        result = peak + temperature * jnp.log(1 + rest if count is None else (1 + rest) / count)
-    return result if len(xs[0]) > 1 else result[0]
-
-
-def _terms(xs: Pieces, weights: Pieces | None, temperature: Array, peak: Array) -> Pieces:
-    terms = [_ratio(x, peak, temperature, ties=True) for x in xs]
-    return terms if weights is None else each(jnp.multiply, terms, weights)
-
-
-def normaliser(
-    xs: Pieces, weights: Pieces | None, temperature: Array, tie: Array | None = None
-) -> tuple[Array, Array]:
-    """The peak and mass for `boltzmann`. All within `tie` of the largest count as it."""
-    # The peak keeps its derivative, which takes a large common part out of the others' exactly.
-    peak = largest(xs)
-    if tie is not None:
-        peak -= lax.stop_gradient(tie)
-    mass = total(_terms(xs, weights, temperature, peak))
-    return peak, jnp.where(mass == 0, 1, mass)
-
-
-def boltzmann(
-    xs: Pieces,
-    weights: Pieces | None,
+    x: Any,
     temperature: Array,
-    normalised_by: tuple[Array, Array] | None = None,
-) -> tuple[Pieces, Pieces]:
-    """Probabilities in proportion to `w exp(x/β)`, and their logs. All −inf gives all zeros."""
-    peak, mass = normalised_by or normaliser(xs, weights, temperature)
-    logs = [log_ratio(x, peak, temperature) for x in xs]
-    if weights is not None:
-        logs = each(lambda log, weight: log + jnp.log(weight), logs, weights)
-    terms = _terms(xs, weights, temperature, peak)
-    return [term / mass for term in terms], [log - jnp.log(mass) for log in logs]
+    weight: Any = None,
+    count: Array | None = None,
+    precise: bool = False,
+) -> Any:
+    """`β log (Σ weight · exp(x/β) / count)`. With `precise`, the faintest terms count too."""
+    return _soft_maximum(precise, x, temperature, weight, count)
 
 
-def certainty_equivalent(xs: Pieces, probabilities: Pieces, risk: Array) -> Array:
-    """`(1/λ) log E exp(λx)`, smooth through λ = 0, where it is the mean."""
-    pairs = list(zip(xs, probabilities, strict=True))
-    mean = total([weigh(p, x) for x, p in pairs])
-    centre = finite_part(mean)
-    deviations = [jnp.where((p > 0) & (mean > -jnp.inf), x - centre, 0) for x, p in pairs]
-    mild = (mean > -jnp.inf) & (largest([jnp.abs(risk * d) for d in deviations]) < 0.5)
-
-    # Near 0 the closed form is 0/0, so the factors of λ are cancelled by hand.
-    small = [jnp.where(mild, d, 0) for d in deviations]
-    spread = total(
-        [p * d**2 * _exp_remainder(risk * d) for d, p in zip(small, probabilities, strict=True)]
-    )
-    near = mean + risk * spread * _log1p_over(risk**2 * spread)
-
-    sign, size = jnp.where(risk < 0, -1, 1), jnp.where(risk == 0, 1, jnp.abs(risk))
-    signed = [jnp.where((p > 0) & (x > -jnp.inf), sign * x, -jnp.inf) for x, p in pairs]
-    far = soft_maximum(signed, [jnp.where(p > 0, p, 1) for p in probabilities], 1 / size)
-    ruined = (far == -jnp.inf) | ((risk <= 0) & (mean == -jnp.inf))
-    return jnp.where(mild, near, jnp.where(ruined, -jnp.inf, sign * finite_part(far)))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _soft_maximum(precise: bool, x: Any, temperature: Array, weight: Any, count: Any) -> Any:
+    if weight is not None:
+        # The selection keeps XLA from lifting `β log weight` out of loops, as a table a term.
+        bonus = where(x > -jnp.inf, temperature, 0) * finite_part(log_of(weight))
+        x = where(weight > 0, x + bonus, -jnp.inf)
+    peak, rest = _peak_and_rest(x, temperature)
+    if precise and count is None:
+        return peak + temperature * log1p(rest)
+    return peak + temperature * log(1 + rest if count is None else (1 + rest) / count)
 
 
-def _series(coefficients: list[float], u: Array) -> Array:
-    # Half of the terms already reach the precision of float32.
-    kept = coefficients if u.dtype == jnp.float64 else coefficients[: len(coefficients) // 2]
-    result = jnp.zeros_like(u)
-    for coefficient in reversed(kept):
-        result = result * u + coefficient
-    return result
+@functools.partial(_soft_maximum.defjvp, symbolic_zeros=True)
+def _soft_maximum_jvp(precise: bool, primals: tuple, tangents: tuple) -> tuple:
+    """The bound is tight, so it has the same derivative. Ties at temperature 0 share it."""
+    bound = functools.partial(lower_bound, boltzmann(*primals[:3]))
+    return _soft_maximum(precise, *primals), tangent_of(bound, primals, moving(tangents))
 
 
-def _exp_remainder(u: Array) -> Array:
-    """`(exp(u) − 1 − u) / u²` for |u| ≤ 1/2."""
-    return _series([1 / math.factorial(n + 2) for n in range(16)], u)
+def _peak_and_rest(x: Any, temperature: Array) -> tuple[Any, Any]:
+    """The largest entry, and `Σ exp((x − peak)/β)` over the others, which saves an exponential."""
+    parts = x.parts if isinstance(x, Pieces) else (x,)
+    if isinstance(parts[0], Pieces):
+        peaks, rests = zip(*(_peak_and_rest(group, temperature) for group in parts), strict=True)
+        return Pieces(peaks), Pieces(rests)
+    if len(parts[0]) > 1:
+        peak = x.max(0)
+        top = (x == peak).astype(peak.dtype)
+        rest = (_ratio(x, peak, temperature, False) - top).sum(0) + (top.sum(0) - 1)
+        return peak, jnp.where(peak == -jnp.inf, 0, rest)
+    # Selections, since `maximum` and `minimum` would get a second derivative wrong at a tie.
+    peak, lower = parts[0][0], []
+    for (entry,) in parts[1:]:
+        lower.append(jnp.where(entry > peak, peak, entry))
+        peak = jnp.where(entry > peak, entry, peak)
+    return peak, sum((_ratio(x, peak, temperature, False) for x in lower), jnp.zeros_like(peak))
 
 
-def _log1p_over(u: Array) -> Array:
-    """`log(1 + u) / u` for 0 ≤ u ≤ 0.15."""
-    return _series([(-1) ** n / (n + 1) for n in range(20)], u)
+def levelled(x: Any, weight: Any, tie: Any) -> Any:
+    """`x` with the possible entries that are within `tie` of the best raised to it.
+
+    Derivatives are kept.
+    """
+    best = lax.stop_gradient(where(weight > 0, x, -jnp.inf).max(0))
+    slope = finite_part(x) - lax.stop_gradient(finite_part(x))
+    return where(x > best - tie, best + slope, x)
+
+
+def tie_tolerance(x: Any, terms: Any, steps: Array | int) -> Array:
+    """How far apart equal entries of `x` may come out, after `steps` sums of `terms` of this size.
+
+    Rounding is in proportion to the terms of the best entry, and wanders like a random walk.
+    """
+    best = x.max(0)
+    size = jnp.where(best == -jnp.inf, 0, where(x == best, abs(x) + abs(terms), 0).max(0))
+    wander = jnp.minimum(jnp.sqrt(jnp.asarray(steps, best.dtype)), 16)
+    return 2 * jnp.finfo(best.dtype).eps * wander * size

@@ -21,7 +21,7 @@ def band_of(tail: np.ndarray, head: np.ndarray) -> int | None:
 
 
 def banded(
-    tail: np.ndarray, head: np.ndarray, weight: np.ndarray, leak: np.ndarray, band: int
+    tail: np.ndarray, head: np.ndarray, weight: np.ndarray, exit_probability: np.ndarray, band: int
 ) -> Callable:
     """`Matrix.of_chain(...).factorised()` for a narrow band, in a fifth of the time."""
     from scipy.linalg import lapack
@@ -29,9 +29,9 @@ def banded(
 
     # LAPACK's storage of the transpose, which is dominant by columns. No row is then exchanged.
     entries = np.negative(weight, dtype=float), (tail, head - tail + 2 * band)
-    table = coo_array(entries, (len(leak), 3 * band + 1)).toarray()
+    table = coo_array(entries, (len(exit_probability), 3 * band + 1)).toarray()
     table[:, 2 * band] = 0
-    table[:, 2 * band] = _diagonal(leak - table @ np.ones(3 * band + 1))
+    table[:, 2 * band] = _diagonal(exit_probability - table @ np.ones(3 * band + 1))
     if band == 1:  # Walks, queues and stocks have routines of their own, which take half as long.
         *parts, _ = lapack.dgttrf(table[:-1, 3], table[:, 2], table[1:, 1])
         return lambda b, transposed=False: lapack.dgttrs(*parts, b, "TN"[transposed])[0]
@@ -56,15 +56,20 @@ class Matrix(NamedTuple):
 
     @classmethod
     def of_chain(
-        cls, tail: np.ndarray, head: np.ndarray, weight: np.ndarray, leak: np.ndarray
+        cls, tail: np.ndarray, head: np.ndarray, weight: np.ndarray, exit_probability: np.ndarray
     ) -> "Matrix":
-        """`I − P`, where `leak` is what each row of P lacks from 1.
+        """`I − P`, where `exit_probability` is what each row of P lacks from 1.
 
         The diagonal is the sum of the ways out of a state, since `1 − P(s, s)` would cancel.
         """
         moves = np.flatnonzero((weight > 0) & (tail != head))
         tail, head, weight = tail[moves], head[moves], weight[moves].astype(float)
-        return cls(tail, head, weight, _diagonal(leak + np.bincount(tail, weight, len(leak))))
+        return cls(
+            tail,
+            head,
+            weight,
+            _diagonal(exit_probability + np.bincount(tail, weight, len(exit_probability))),
+        )
 
     def rank(self) -> np.ndarray | None:
         """The numbering that makes the matrix triangular, if there is one."""

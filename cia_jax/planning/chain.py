@@ -2,117 +2,103 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..model.storage import Actions, Outcomes
-from ..model.transitions import Transitions
+from ..bellman import Terms
+from ..model.dynamics import Dynamics
+from ..model.storage import Actions, Outcomes, States
 from ..numerics.compensated import rounded
-from ..numerics.fixpoint import settle
-from ..numerics.pieces import each, largest, total
+from ..numerics.control_flow import settle
+from ..numerics.pieces import elementwise
 from ..numerics.records import record
-from .backup import Backup
+from ..numerics.softmax import discounted
 
 
 @record
 class Chain:
     """The discounted matrix `P(s, s') = γ Σ_a π(a|s) p(s'|s, a)`, in every lane."""
 
-    transitions: Transitions
+    dynamics: Dynamics
     flow: Actions
     """`γ π`."""
-    leak: Array
+    exit_probability: States
     """`1 − Σ P(s, ·)`: the chance of stopping. It is computed without cancellation, since at
     discount 0.9999 it holds all the information that float32 would round away from P."""
 
     @classmethod
-    def of(cls, backup: Backup, transitions: Transitions, policy: Actions) -> Self:
-        """The chain of `policy` in `transitions`, at the backup's discount."""
-        flow = [backup.discounted(p) for p in policy]
-        leak = backup.leak + total(each(jnp.multiply, flow, transitions.shortfall))
-        return cls(transitions, flow, jnp.where(total(policy) > 0, leak, 1))
+    def of(cls, terms: Terms, dynamics: Dynamics, policy: Actions) -> Self:
+        """The chain of `policy` in `dynamics`, at the discount of `terms`."""
+        flow = discounted(terms.discount, policy)
+        exits = terms.exit_probability + (flow * dynamics.shortfall).sum()
+        return cls(dynamics, flow, jnp.where(policy.sum() > 0, exits, 1))
 
-    def stopped(self, chance: Array) -> Self:
+    def stopped(self, chance: States) -> Self:
         """The chain that also stops, before each step, with this probability."""
-        chance = chance.astype(self.leak.dtype)
-        flow = [f * (1 - chance) for f in self.flow]
-        return dataclasses.replace(self, flow=flow, leak=self.leak + chance * (1 - self.leak))
+        exits, chance = self.exit_probability, chance.astype(self.flow.dtype)
+        flow, exits = self.flow * (1 - chance), exits + chance * (1 - exits)
+        return dataclasses.replace(self, flow=flow, exit_probability=exits)
 
     def merged(self) -> Self:
-        """The same chain. A dense one is summed over its actions, for work on each entry."""
-        dynamics = self.transitions
-        if dynamics.storage.layout is not None:
-            return self
-        flow, one = jnp.concatenate(self.flow), [jnp.ones_like(self.leak)[None]]
-        return dataclasses.replace(self, transitions=dynamics.mixed(flow), flow=one)
+        """The same chain with as few outcomes as it can have, for work on each of them."""
+        dynamics, flow = self.dynamics.under(self.flow)
+        return dataclasses.replace(self, dynamics=dynamics, flow=flow)
 
     def weights(self) -> Outcomes:
         """Each outcome's part of P."""
-        groups = self.transitions.onward, self.transitions.storage.at_action(self.flow)
-        return [[p * flow for p in group] for group, flow in zip(*groups, strict=True)]
+        return self.dynamics.onward * self.dynamics.storage.at_action(self.flow)
 
-    def pull(self, x: Array) -> Array:
+    def pull(self, x: States) -> States:
         """`P x`."""
-        return total(each(jnp.multiply, self.flow, self.transitions.pull(x)))
+        return (self.flow * self.dynamics.pull(x)).sum()
 
-    def following_likeliest(self) -> Callable[[Array], Array]:
+    def following_likeliest(self) -> Callable[[States], States]:
         """`pull` for the likeliest action alone, which gathers A times less. For one lane."""
-        step = self.transitions.storage.follow(self.flow, self.transitions.onward)
-        onward = total(self.flow)
+        storage: Any = self.dynamics.storage
+        step, onward = storage.follow(self.flow, self.dynamics.onward), self.flow.sum()
         return lambda x: onward * step(x)
 
-    def push(self, mass: Array) -> Array:
+    def push(self, mass: States) -> States:
         """`Pᵀ mass`."""
-        return self.transitions.push([f * mass for f in self.flow])
+        return self.dynamics.push(self.flow * mass)
 
-    def mean(self, x: Outcomes) -> Array:
+    def mean(self, x: Outcomes) -> States:
         """`Σ P x`, for one finite number an outcome."""
-        means = self.transitions.storage.dot(self.transitions.onward, x)
-        return total(each(jnp.multiply, self.flow, means))
+        return (self.flow * self.dynamics.storage.dot(self.dynamics.onward, x)).sum()
 
-    def leaving(self) -> Array:
+    def leaving(self) -> States:
         """`1 − P(s, s)`, without cancellation."""
-        storage = self.transitions.storage
+        storage = self.dynamics.storage
         states = jnp.arange(storage.n_states, dtype=jnp.int32)[:, None]
-        groups = zip(storage.next_state(), storage.at_state(states), strict=True)
-        return self.leak + self.mean([[to[..., None] != s for to in group] for group, s in groups])
+        to = elementwise(jnp.expand_dims)(storage.next_state(), -1)
+        return self.exit_probability + self.mean(to != storage.at_state(states))
 
-    def drop(self, x: Array) -> tuple[Array, Array]:
+    def drop(self, x: States) -> tuple[States, States]:
         """`x − P x` from differences of `x`, so that nothing large cancels, and its terms' size."""
-        rises = self.transitions.storage.differences(x)
-        size = jnp.abs(self.leak * x) + self.mean(jax.tree.map(jnp.abs, rises))
-        return self.leak * x - self.mean(rises), size
+        rises, lost = self.dynamics.storage.differences(x), self.exit_probability * x
+        return lost - self.mean(rises), abs(lost) + self.mean(abs(rises))
 
-    def net_outflow(self, mass: Array) -> tuple[Array, Array]:
+    def net_outflow(self, mass: States) -> tuple[States, States]:
         """`mass − Pᵀ mass`, conserving mass exactly, and the size of what passes each state.
 
         Flows in and out nearly cancel. Each is cut into a multiple of a coarse unit, in which sums
         are exact, and a small remainder (Rump, Ogita and Oishi's extraction).
         """
-        storage, size = self.transitions.storage, jnp.abs(mass) + self.push(jnp.abs(mass))
+        storage, size = self.dynamics.storage, jnp.abs(mass) + self.push(jnp.abs(mass))
 
-        def at_origin(x: Array) -> Outcomes:
-            groups = zip(self.transitions.onward, storage.at_state(x), strict=True)
-            return [[here] * len(group) for group, here in groups]
-
+        @elementwise
         def parts(flow: Array, size: Array) -> Array:
             coarse = (flow + 4 * size) - 4 * size
             return jnp.concatenate([coarse, flow - coarse], -1)
 
-        flows = jax.tree.map(lambda w, x: rounded(w * x), self.weights(), at_origin(mass))
-        leaving = total(storage.add_up(jax.tree.map(parts, flows, at_origin(size))))
-        arriving = storage.into_states(jax.tree.map(parts, flows, storage.at_next_state(size)))
+        flows = rounded(self.weights() * storage.at_state(mass))
+        leaving = storage.add_up(parts(flows, storage.at_state(size))).sum()
+        arriving = storage.into_states(parts(flows, storage.at_next_state(size)))
         coarse, fine = jnp.split(leaving - arriving, 2, -1)
-        return (self.leak * mass + coarse) + fine, size
+        return (self.exit_probability * mass + coarse) + fine, size
 
-    def leading_to(self, flags: Array) -> Array:
+    def leading_to(self, flags: States) -> States:
         """The flagged states, and those from which the chain can reach one."""
-
-        def grow(found: Array) -> Array:
-            hits = self.transitions.reaches(found)
-            return found | largest(each(lambda f, hit: (f > 0) & hit, self.flow, hits))
-
-        return settle(grow, flags)
+        return settle(lambda x: x | ((self.flow > 0) & self.dynamics.reaches(x)).max(), flags)

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ..bellman import Terms
 from ..numerics.compensated import two_sum
 from ..numerics.reductions import maxima, sums
 from ..numerics.softmax import finite_part
-from .backup import Backup
-from .problem import Method
+from .options import Options
 from .residual import MOST_COPIED, Residual, precision
 from .solution import RUNNING, Solution, Status
 
@@ -90,19 +90,19 @@ class Convergence(NamedTuple):
         cls,
         now: Residual,
         iterate: Iterate,
-        backup: Backup,
-        method: Method,
+        terms: Terms,
+        options: Options,
         leeway: Array | float = 0.0,
     ) -> Self:
         """From the residual. `leeway` is a share of each value that joins its goal."""
         tolerated: Array | float = 0.0
-        if method.tolerance is not None:
+        if options.tolerance is not None:
             # Summed along any chain, each of these two is at most the scale.
-            acting = ~backup.terminal & (iterate.relative > -jnp.inf)
+            acting = ~terms.terminal & (iterate.relative > -jnp.inf)
             least = jnp.where(acting, jnp.abs(iterate.offset), jnp.inf).min(0)
-            share = now.earned + backup.leak * jnp.where(least < jnp.inf, least, 0)
-            tolerated = method.tolerance / 2 * share
-        goal = precision(now.terms.dtype) * now.terms + leeway * jnp.abs(iterate.offset)
+            share = now.earned + terms.exit_probability * jnp.where(least < jnp.inf, least, 0)
+            tolerated = options.tolerance / 2 * share
+        goal = precision(now.size.dtype) * now.size + leeway * jnp.abs(iterate.offset)
         goal = jnp.maximum(goal, tolerated)
         # A value that has just fallen to −inf counts as a large residual.
         size = jnp.where(now.change == -jnp.inf, 2**20 * goal, jnp.abs(now.change))
@@ -134,7 +134,7 @@ class Convergence(NamedTuple):
 
 
 def concluded(
-    iterate: Iterate, now: Residual, near: Convergence, done: Array, steps: Array, method: Method
+    iterate: Iterate, now: Residual, near: Convergence, done: Array, steps: Array, options: Options
 ) -> Iterate:
     """Ends the lanes that are `done`, given a bound on their expected number of discounted steps.
 
@@ -143,16 +143,16 @@ def concluded(
     in the changes of value, whose sum exceeds the scale by about the root of the number of steps,
     or else a share of the value itself, at every step.
     """
-    doubt = jnp.maximum(now.doubt - near.tolerated, 0)
-    rounding = jnp.minimum(doubt, 4 * precision(doubt.dtype) * now.terms)
-    beyond = jnp.where(doubt > rounding, doubt / jnp.maximum(abs(iterate.offset), now.earned), 0)
+    bound = jnp.maximum(now.bound - near.tolerated, 0)
+    roundoff = jnp.minimum(bound, 4 * precision(bound.dtype) * now.size)
+    beyond = jnp.where(bound > roundoff, bound / jnp.maximum(abs(iterate.offset), now.earned), 0)
     by_step, by_terms, by_value, worst = maxima(
-        doubt / now.earned, rounding / now.terms, beyond, now.doubt
+        bound / now.earned, roundoff / now.size, beyond, now.bound
     )
     share = by_terms * (1 + jnp.sqrt(steps) + MOST_COPIED * steps) + by_value * steps
-    resolved = jnp.fmin(by_step, share) <= max(LOOSEST_TOLERANCE, method.tolerance or 0)
+    resolved = jnp.fmin(by_step, share) <= max(LOOSEST_TOLERANCE, options.tolerance or 0)
     # Any longer, and the length could rest on a probability that was too small to store.
-    resolved &= steps < jnp.finfo(doubt.dtype).tiny ** -0.5
+    resolved &= steps < jnp.finfo(bound.dtype).tiny ** -0.5
     iterate = iterate._replace(
         iterations=iterate.iterations + iterate.running,
         error=jnp.where(iterate.running, worst * steps, iterate.error),
@@ -160,4 +160,4 @@ def concluded(
     )
     iterate = iterate.ending(done & resolved, Status.CONVERGED)
     iterate = iterate.ending(done | near.overflowed, Status.OUT_OF_PRECISION)
-    return iterate.ending(iterate.iterations >= method.max_iterations, Status.OUT_OF_ITERATIONS)
+    return iterate.ending(iterate.iterations >= options.max_iterations, Status.OUT_OF_ITERATIONS)

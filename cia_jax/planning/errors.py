@@ -6,27 +6,27 @@ from jax import Array
 from ..model import checks
 from ..model.mdp import MDP
 from ..numerics.devices import fetched
-from ..numerics.records import is_traced
-from .problem import Settings, inputs
+from ..numerics.unstable import is_traced
+from .options import Options
 from .solution import ConvergenceError, Status
 
 
 def raise_on_failure(
-    mdp: MDP, settings: Settings, status: Array, error_bound: Array | None = None
+    mdp: MDP, options: Options, status: Array, error_bound: Array | None = None
 ) -> None:
     """Raises for the first member that failed, unless `status` is still being traced."""
     if is_traced(status) or not (codes := fetched(status)).any():
         return
     index = checks.first(codes != 0)
-    code, method = Status(codes[index]), settings.method
+    code = Status(codes[index])
     if code == Status.BAD_INPUT:
         # The arrays were traced when they were given, so this is the first chance to check them.
-        for name, (x, rule, own) in inputs(mdp, settings).items():
-            if x is not None:
-                checks.require(name, fetched(x), rule, ["index"] * own)
+        arrays = checks.batched_fields(mdp) | checks.batched_fields(options)
+        for name, (x, rule, own) in arrays.items():
+            checks.require(name.removeprefix("given_"), fetched(x), rule, ["index"] * own)
     where = ""
     if codes.ndim:
-        temperature = np.broadcast_to(fetched(settings.temperature), codes.shape)[index]
+        temperature = np.broadcast_to(fetched(options.temperature), codes.shape)[index]
         where = f" with temperature {temperature:.4g}"
         if codes.size > 1:
             count, first = np.count_nonzero(codes), tuple(map(int, index))
@@ -34,20 +34,20 @@ def raise_on_failure(
     bound = np.inf if error_bound is None else fetched(error_bound)[index]
     reached = f" The error is at most {bound:.2g}." if np.isfinite(bound) else ""
     if code == Status.NO_FINITE_SOLUTION:
-        remedy = ", the uniform prior" if method.prior == "counting" else ""
+        remedy = ", the uniform prior" if options.prior == "counting" else ""
         message = (
             f"no finite solution{where}: some states gain more the longer an episode lasts, so"
             f" their values grow without limit. Use a horizon, a discount below 1{remedy}, a lower"
             " temperature or a cost on each step."
         )
-    elif code == Status.OUT_OF_ITERATIONS and not _discount_is_lost(settings):
+    elif code == Status.OUT_OF_ITERATIONS and not _discount_is_lost(options):
         message = (
-            f"out of iterations{where}: {method.max_iterations:,} backups did not converge."
+            f"out of iterations{where}: {options.max_iterations:,} backups did not converge."
             f"{reached} Raise max_iterations, or use a horizon or a lower discount."
         )
     else:
-        dtype = settings.temperature.dtype
-        remedy = "a horizon or a lower discount" if method.horizon is None else "smaller rewards"
+        dtype = options.temperature.dtype
+        remedy = "a horizon or a lower discount" if options.horizon is None else "smaller rewards"
         if dtype == np.float32:
             remedy = f"float64 (JAX_ENABLE_X64=1), {remedy}"
         message = (
@@ -56,8 +56,8 @@ def raise_on_failure(
     raise ConvergenceError(message, code)
 
 
-def _discount_is_lost(settings: Settings) -> bool:
+def _discount_is_lost(options: Options) -> bool:
     """Whether a discount below 1 was rounded to 1."""
-    if settings.discount is None or settings.leak is None:
+    if options.discount is None or options.exit_probability is None:
         return False
-    return bool(((fetched(settings.discount) == 1) & (fetched(settings.leak) > 0)).any())
+    return bool(((fetched(options.discount) == 1) & (fetched(options.exit_probability) > 0)).any())

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
 from ..numerics import sparse_lu
 from ..numerics.compensated import split_float64
 from ..numerics.host import on_host
+from ..numerics.unstable import custom_vmap
 from .chain import Chain
 
-# A plan needs about this many factorisations, or twice its depth in sweeps.
+# A plan needs about this many factorisations, or twice its depth in products.
 _FACTORISATIONS = 4
 
 
@@ -24,7 +24,7 @@ class _System(NamedTuple):
     state: Any
     next_state: Any
     weight: Any
-    leak: Any
+    exit_probability: Any
     spent: Any
     patience: Any
 
@@ -34,16 +34,16 @@ def solve(
 ) -> tuple[Array, Array, Array, Array]:
     """The high and low parts of `x`, their relative error, and the patience, now known.
 
-    The error is NaN in lanes that are not `wanted`, and in all while sweeps are the better bet.
+    The error is NaN in lanes that are not `wanted`, and in all while products are the better bet.
     """
-    storage = chain.transitions.storage
-    possible = (storage.flatten(chain.transitions.onward) > 0).any(-1)
+    storage = chain.dynamics.storage
+    possible = (storage.flatten(chain.dynamics.onward) > 0).any(-1)
     weight = storage.flatten(chain.weights()).T
     pair, next_state = storage.slots()
     state = pair % storage.n_states
     # What cannot happen leads nowhere, so that padding does not widen a band.
     next_state = jnp.where(possible, next_state, state)
-    system = _System(state, next_state, weight, chain.leak.T, spent, patience)
+    system = _System(state, next_state, weight, chain.exit_probability.T, spent, patience)
     x, low, error, patience = _solver(transposed)(system, b.T[None], wanted[None])
     return x[0].T, low[0].T, error[0], patience
 
@@ -78,7 +78,7 @@ def _solve(transposed: bool, system: _System, b: np.ndarray, wanted: np.ndarray)
     x, error = np.zeros(b.shape), np.full(b.shape[:2], np.nan)
     band = sparse_lu.band_of(state, head)
     for lane in np.flatnonzero(wanted.any(0)):
-        entries = state, head, system.weight[lane], system.leak[lane]
+        entries = state, head, system.weight[lane], system.exit_probability[lane]
         if band is not None:
             solve, patience = sparse_lu.banded(*entries, band), 0.0
         else:
@@ -96,10 +96,10 @@ def _solve(transposed: bool, system: _System, b: np.ndarray, wanted: np.ndarray)
 
 
 def _patience(system: _System) -> float:
-    """The sweeps that cost as much as the factorisations, or 0 if sweeps will surely need more."""
-    n_lanes, size = system.leak.shape
+    """The products that cost as much as the factorisations, or 0 if more will be needed."""
+    n_lanes, size = system.exit_probability.shape
     cost, depth = sparse_lu.cost_and_depth(system.state, system.next_state, size)
     # In nanoseconds. Up to five lanes cost as little as one.
-    sweep = 5000 + 0.3 * len(system.state) * max(1, n_lanes / 5)
-    patience = _FACTORISATIONS * n_lanes * cost / sweep
-    return 0.0 if 2 * min(depth, 10 / system.leak.min()) >= patience else patience
+    product = 5000 + 0.3 * len(system.state) * max(1, n_lanes / 5)
+    patience = _FACTORISATIONS * n_lanes * cost / product
+    return 0.0 if 2 * min(depth, 10 / system.exit_probability.min()) >= patience else patience

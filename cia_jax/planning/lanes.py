@@ -24,9 +24,8 @@ _GROUP_WORK = 2**18
 _MOST_FACTORS = 2**28
 
 
-def batch_shape(problem: Problem, *tables: Any) -> tuple[int, ...]:
-    """The shape that the leading axes broadcast to."""
-    leaves = jax.tree.leaves((problem.arrays, tables))
+def _batch_shape(problem: Problem, tables: tuple) -> tuple[int, ...]:
+    leaves = jax.tree.leaves((problem.stored_in(None), tables))
     return np.broadcast_shapes(*(x.shape[: problem.batch_rank] for x in leaves))
 
 
@@ -39,11 +38,10 @@ def over_lanes(kernel: Callable, problem: Problem, *tables: Any) -> Any:
     """
 
     def local(storage: Any, batched: tuple) -> Any:
-        arrays, tables = batched
-        return _folded(kernel, dataclasses.replace(problem, storage=storage, arrays=arrays), tables)
+        return _folded(kernel, batched[0].stored_in(storage), batched[1])
 
-    shape = batch_shape(problem, *tables)
-    return on_each_device(local, problem.storage, (problem.arrays, tables), shape)
+    batched = problem.stored_in(None), tables
+    return on_each_device(local, problem.storage, batched, _batch_shape(problem, tables))
 
 
 def in_groups(kernel: Callable, problem: Problem, *tables: Any) -> Any:
@@ -51,24 +49,23 @@ def in_groups(kernel: Callable, problem: Problem, *tables: Any) -> Any:
 
     Lanes are taken a few at a time, so that quick ones wait only for their own group.
     """
-    n_lanes = len(problem.arrays.temperature)
-    mesh, method = jax.typeof(problem.arrays.temperature).sharding.mesh, problem.method
+    n_lanes, mesh = problem.n_lanes, jax.typeof(problem.options.temperature).sharding.mesh
     if problem.storage.schedule:
         return kernel(problem, *tables)
     if mesh.auto_axes:
-        uses_host = method.undiscounted or method.linear == "sparse"
-        return _apart(kernel, mesh, problem, tables) if uses_host else kernel(problem, *tables)
+        apart = problem.options.uses_host
+        return _apart(kernel, mesh, problem, tables) if apart else kernel(problem, *tables)
     width = _group_width(problem)
     if width == n_lanes:
         return kernel(problem, *tables)
 
-    large = width * problem.arrays.probability[0].size >= LARGE_WORK
+    large = width * problem.mdp.n_outcomes >= LARGE_WORK
     storage = dataclasses.replace(problem.storage, large=large)
 
     def run(lanes: Array) -> Any:
-        operands = problem.arrays, tables
-        arrays, rest = jax.tree.map(lambda x: x[lanes] if len(x) > 1 else x, operands)
-        return kernel(dataclasses.replace(problem, storage=storage, arrays=arrays), *rest)
+        operands = problem.stored_in(None), tables
+        own, rest = jax.tree.map(lambda x: x[lanes] if len(x) > 1 else x, operands)
+        return kernel(own.stored_in(storage), *rest)
 
     # The last group is filled up with repeats.
     groups = np.minimum(np.arange(n_lanes + -n_lanes % width), n_lanes - 1).reshape(-1, width)
@@ -78,15 +75,15 @@ def in_groups(kernel: Callable, problem: Problem, *tables: Any) -> Any:
 
 def _group_width(problem: Problem) -> int:
     """The number of lanes to take side by side."""
-    n_lanes, storage, given = len(problem.arrays.temperature), problem.storage, problem.arrays
-    outcomes, factorises = given.probability[0].size, problem.method.linear == "dense"
+    n_lanes, storage, given = problem.n_lanes, problem.storage, problem.options
+    outcomes, factorises = problem.mdp.n_outcomes, given.linear_solver == "dense"
     if jax.default_backend() != "cpu":
         n_groups = -(-n_lanes * storage.n_states**2 // _MOST_FACTORS) if factorises else 1
         return -(-n_lanes // n_groups)
     work = storage.n_states**2 if factorises else outcomes
-    if n_lanes * work < _GROUP_WORK / 4 if factorises else not (storage.large and storage.layout):
+    if n_lanes * work < _GROUP_WORK / 4 if factorises else not (storage.large and storage.gathers):
         return n_lanes
-    # Sweeps grow as 1 / (1 − discount), so the most patient lane would hold up all the others.
+    # Iterations grow as 1 / (1 − discount), so the most patient lane would hold up all the others.
     discounts = 1 if given.discount is None else len(given.discount)
     if discounts > 1 and outcomes >= LARGE_WORK and not factorises:
         return 1
@@ -103,12 +100,14 @@ def _apart(kernel: Callable, mesh: Any, problem: Problem, tables: tuple) -> Any:
 
     XLA's own partitioning would have devices wait on each other around each call to the host.
     """
-    whole, even = PartitionSpec(), len(problem.arrays.temperature) % mesh.size == 0
-    lanes, operands = PartitionSpec(mesh.axis_names) if even else whole, (problem.arrays, tables)
+    whole, even = PartitionSpec(), problem.n_lanes % mesh.size == 0
+    lanes, operands = (
+        PartitionSpec(mesh.axis_names) if even else whole,
+        (problem.stored_in(None), tables),
+    )
 
     def local(storage: Any, operands: tuple) -> Any:
-        own = dataclasses.replace(problem, storage=storage, arrays=operands[0])
-        return in_groups(kernel, own, *operands[1])
+        return in_groups(kernel, operands[0].stored_in(storage), *operands[1])
 
     specs = whole, jax.tree.map(lambda x: lanes if len(x) > 1 else whole, operands)
     run = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=lanes, check_vma=False)
@@ -116,9 +115,10 @@ def _apart(kernel: Callable, mesh: Any, problem: Problem, tables: tuple) -> Any:
 
 
 def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:
-    shape, rank = batch_shape(problem, *tables), problem.batch_rank
-    is_dense = problem.storage.layout is None
-    models = [i for i in range(rank) if is_dense and problem.arrays.probability.shape[i] > 1]
+    shape, rank, storage = _batch_shape(problem, tables), problem.batch_rank, problem.storage
+    models = [
+        i for i in range(rank) if not storage.gathers and problem.mdp.probability.shape[i] > 1
+    ]
     lanes = [i for i in range(rank) if i not in models]
 
     def fold(x: Array) -> Array:
@@ -140,20 +140,19 @@ def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:
         x = x.reshape(*(shape[i] for i in models + lanes), *own)
         return jnp.moveaxis(x, range(rank), models + lanes)
 
-    work = math.prod(shape) * math.prod(problem.arrays.probability.shape[rank:])
-    if problem.method.horizon is None and problem.storage.schedule is None:
-        storage = dataclasses.replace(problem.storage, large=work >= LARGE_WORK)
+    work = math.prod(shape) * problem.mdp.n_outcomes
+    if problem.options.horizon is None and storage.schedule is None:
+        storage = dataclasses.replace(storage, large=work >= LARGE_WORK)
     else:
-        storage = dataclasses.replace(problem.storage, unrolled=work >= UNROLLED_WORK)
+        storage = dataclasses.replace(storage, unrolled=work >= UNROLLED_WORK)
 
-    alike = problem.arrays.temperature.size == 1
+    def run(folded: Problem, tables: tuple) -> Any:
+        return kernel(folded.stored_in(storage), *tables)
 
-    def run(arrays: Any, tables: tuple) -> Any:
-        folded = dataclasses.replace(problem, storage=storage, arrays=arrays, one_temperature=alike)
-        return kernel(folded, *tables)
-
-    temperature = jnp.broadcast_to(problem.arrays.temperature, shape)
-    operands = dataclasses.replace(problem.arrays, temperature=temperature), tables
+    temperature = problem.options.temperature
+    options = dataclasses.replace(problem.options, temperature=jnp.broadcast_to(temperature, shape))
+    alike = dataclasses.replace(problem, options=options, one_temperature=temperature.size == 1)
+    operands = alike.stored_in(None), tables
     if models:
         axes = jax.tree.map(lambda x: 0 if any(x.shape[i] > 1 for i in models) else None, operands)
         run = jax.vmap(run, axes)

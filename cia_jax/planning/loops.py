@@ -23,7 +23,7 @@ class Behaviour(NamedTuple):
 
     policy: Any
     """`[L, A·S]`."""
-    believed: Any
+    tilted: Any
     """`[L, slots]`: the probability of each outcome, as the backup weighs it."""
     worth: Any
     """`[L, slots]`: its action value, or for the exact backup its own value, less the state's."""
@@ -44,17 +44,17 @@ def inspect(
     """
     grows, tie = np.zeros(len(wanted), bool), np.zeros(now.value.shape)
     for graph in tables.graphs(wanted, exact):
-        policy, believed = graph.of_pairs(now.policy), graph.of_slots(now.believed)
+        policy, tilted = graph.of_pairs(now.policy), graph.of_slots(now.tilted)
         acting = graph.of_states((now.value > -np.inf) & ~now.resting)[graph.tail]
         likely = acting & (policy > _UNLIKELY * _largest(graph, policy))
-        likely &= ~graph.optimistic[graph.tail] | (believed > _UNLIKELY * graph.chance)
+        likely &= ~graph.optimistic[graph.tail] | (tilted > _UNLIKELY * graph.chance)
         part = graphs.components(graph.tail[likely], graph.head[likely], graph.end + 1)
         is_open = np.zeros(len(part), bool)
         is_open[part[graph.tail[likely & (part[graph.tail] != part[graph.head])]]] = True
         if len(edges := np.flatnonzero(likely & ~is_open[part[graph.tail]])):
-            shares = (x[edges].astype(float) for x in (policy, believed))
+            shares = (x[edges].astype(float) for x in (policy, tilted))
             grows[graph.lanes], cold = _gains(graph, now, edges, part, *shares)
-            taken = np.where(cold[graph.tail], likely, (policy > 0) & (believed > 0))
+            taken = np.where(cold[graph.tail], likely, (policy > 0) & (tilted > 0))
             tie[graph.lanes] = graph.by_lane(_ties_to_end(graph, now, acting, taken))
     return grows, tie
 
@@ -72,7 +72,7 @@ def _gains(
     edges: np.ndarray,
     part: np.ndarray,
     policy: np.ndarray,
-    believed: np.ndarray,
+    tilted: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Judges the closed classes that these edges form.
 
@@ -83,9 +83,9 @@ def _gains(
     head = np.searchsorted(states, graph.head[edges])
     pair = np.unique(graph.pair[edges], return_inverse=True)[1]
     member = np.unique(part[states], return_inverse=True)[1]
-    believed /= np.bincount(pair, believed)[pair]
-    policy /= np.bincount(tail, policy * believed)[tail]
-    flow, temperature = policy * believed, graph.temperature[states]
+    tilted /= np.bincount(pair, tilted)[pair]
+    policy /= np.bincount(tail, policy * tilted)[tail]
+    flow, temperature = policy * tilted, graph.temperature[states]
 
     # The evidence lower bound of one step. The price of bending the dynamics is 1 / risk.
     risk = np.zeros(len(states))
@@ -96,7 +96,7 @@ def _gains(
         temperature[tail] * graph.log_prior[edges],
         -temperature[tail] * np.log(policy),
         price[tail] * np.log(graph.chance[edges]),
-        -price[tail] * np.log(believed),
+        -price[tail] * np.log(tilted),
     ]
     parts = graph.reward[edges], sum(terms), abs(graph.reward[edges]), sum(map(abs, terms))
     means = [np.bincount(tail, np.where(flow > 0, flow * x, 0)) for x in parts]

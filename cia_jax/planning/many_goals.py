@@ -16,57 +16,59 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..bellman import Terms
+from ..numerics.control_flow import anywhere
 from ..numerics.host import on_host
-from ..numerics.primitives import anywhere, flip, tangent_of, trilinear
+from ..numerics.primitives import tangent_of, trilinear
+from ..numerics.tables import flip
 from . import shared_chains, shared_factors, undiscounted
-from .backup import Backup
 from .lanes import in_groups
 from .outcome_graph import Tables
 from .problem import Problem
 from .shared_chains import Chains
 from .solution import RUNNING, Solution, Status
+from .terms import terms_of
 
 
 def applies(problem: Problem) -> bool:
     """Whether the lanes are one linear problem but for their goals, as far as shapes can tell."""
-    given, layout, method = problem.arrays, problem.storage.layout, problem.method
-    if layout is None or method.linear != "sparse" or problem.storage.schedule is not None:
+    mdp, storage, options = problem.mdp, problem.storage, problem.options
+    if not storage.gathers or options.linear_solver != "sparse" or storage.schedule is not None:
         return False
-    shared = given.probability, given.terminated, given.reward, given.outcome_reward
+    shared = mdp.probability, mdp.terminated, mdp.reward, mdp.outcome_reward, mdp.action_prior
     return (
-        method.undiscounted
-        and given.risk is None
-        and (method.backup == "exact" or all(len(block) == 1 for block in layout.next_state))
-        and all(x is None or len(x) == 1 for x in (*shared, given.action_prior))
+        options.undiscounted
+        and options.risk is None
+        and (options.backup == "exact" or storage.widest == 1)
+        and all(x is None or len(x) == 1 for x in shared)
         and problem.one_temperature
-        and any(x is not None and len(x) > 1 for x in (given.terminal, given.terminal_value))
+        and any(x is not None and len(x) > 1 for x in (mdp.terminal, options.terminal_value))
     )
 
 
-def _shared_backup(problem: Problem) -> Backup:
+def _shared_terms(problem: Problem) -> Terms:
     """With the terminal values kept out of the rewards, which all lanes then share."""
-    arrays = dataclasses.replace(problem.arrays, terminal_value=None)
-    method = dataclasses.replace(problem.method, backup="exact")
-    return Backup.of(dataclasses.replace(problem, arrays=arrays, method=method))
+    options = dataclasses.replace(problem.options, terminal_value=None, backup="exact")
+    return terms_of(dataclasses.replace(problem, options=options))
 
 
 def tables_of(problem: Problem) -> Tables:
     """The shared terms, and each lane's goals."""
-    tables, last = Tables.of(_shared_backup(problem)), problem.arrays.terminal_value
+    tables, last = Tables.of(_shared_terms(problem)), problem.options.terminal_value
     return tables if last is None else tables._replace(terminal_value=last)
 
 
 def solve(problem: Problem) -> Solution:
     """By one factorisation if that can be vouched for in every lane, and in general if not."""
-    given, exact = problem.arrays, problem.method.backup == "exact"
-    values = jnp.zeros((len(given.temperature), problem.storage.n_states), given.temperature.dtype)
+    given, exact = problem.options, problem.options.backup == "exact"
+    values = jnp.zeros((problem.n_lanes, problem.storage.n_states), given.temperature.dtype)
     count = jnp.zeros(len(values), jnp.int32)
     offset, relative, status, error = on_host(
         functools.partial(shared_factors.solve, exact),
         (values.T, values.T, count, values[:, 0]),
         tables_of(problem),
     )
-    status = jnp.where(given.valid, status, jnp.int32(Status.BAD_INPUT))
+    status = jnp.where(problem.valid, status, jnp.int32(Status.BAD_INPUT))
     shared = Solution(
         offset=flip(offset),
         relative=flip(relative),
@@ -91,7 +93,7 @@ def chains_of(problem: Problem, solution: Solution) -> Chains:
     problem, solution = lax.stop_gradient((problem, solution))
     values = solution.offset, solution.relative, solution.status == Status.CONVERGED
     like = jax.ShapeDtypeStruct((problem.storage.n_states, 8 * len(solution.status)), np.uint8)
-    z = on_host(shared_chains.z_of, like, *values, problem.arrays.temperature)
+    z = on_host(shared_chains.z_of, like, *values, problem.options.temperature)
     return Chains(tables_of(problem), solution.offset, solution.relative, z, solution.shared)
 
 
@@ -110,13 +112,13 @@ def tangent(
     derivatives need no table of actions for each goal. `solve(b, transposed)` inverts `I − P`.
     """
     assert solution.resting is not None and solution.level is not None
-    temperature, terminal = problem.arrays.temperature[0], problem.arrays.terminal.T
+    temperature, terminal = problem.options.temperature[0], problem.mdp.terminal.T
     y = _growth(flip(solution.relative + solution.level) / temperature)
     stopped = terminal | solution.resting.T
 
     def ahead(problem: Problem, x: Array, ended: bool) -> Array:
         """`(c P) x`, over the outcomes that end the episode or over the others."""
-        given = Tables.of(_shared_backup(problem))
+        given = Tables.of(_shared_terms(problem))
         reward = given.reward[0, given.pair] + (0 if given.payoff is None else given.payoff[0])
         log = reward / temperature + jnp.log(
             jnp.where(given.probability[0], given.probability[0], 1)
@@ -126,11 +128,11 @@ def tangent(
         return jnp.where(stopped, 0, trilinear(contract, chains, (y, _growth(log), x), 0))
 
     def backed_up(problem: Problem) -> Array:
-        last = problem.arrays.terminal_value
+        last = problem.options.terminal_value
         prize = _growth(
             jnp.broadcast_to(0.0 if last is None else flip(last), y.shape) / temperature
         )
-        ending = 0 if problem.arrays.terminated is None else ahead(problem, prize, True)
+        ending = 0 if problem.mdp.terminated is None else ahead(problem, prize, True)
         return jnp.where(terminal, prize, ahead(problem, y, False) + ending)
 
     change = lax.custom_linear_solve(

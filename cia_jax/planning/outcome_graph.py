@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..bellman import Terms
 from ..model.storage import Actions, Outcomes, Storage
 from ..numerics import graphs
-from .backup import Backup
 
 # Lanes are taken side by side until they have this many outcomes.
 _GROUP_OUTCOMES = 2**20
@@ -19,7 +18,7 @@ _GROUP_OUTCOMES = 2**20
 
 def by_pair(x: Actions) -> Array:
     """`[L, A·S]`, in the order of `Storage.slots`."""
-    whole = jnp.concatenate(jnp.broadcast_arrays(*x))
+    whole = x.joined()
     return whole.reshape(-1, whole.shape[-1]).T
 
 
@@ -43,27 +42,29 @@ class Tables(NamedTuple):
     terminal: Any
     terminal_value: Any
     temperature: Any
-    leak: Any
+    exit_probability: Any
     risk: Any
 
     @classmethod
-    def of(cls, backup: Backup) -> Self:
+    def of(cls, terms: Terms) -> Self:
         """Lists the outcomes."""
-        dynamics, storage = backup.transitions, backup.transitions.storage
+        dynamics, storage = terms.dynamics, terms.dynamics.storage
+        weight: Any = terms.prior.weight
+        count = terms.prior.count
         return cls(
             *storage.slots(),
             probability=by_slot(storage, dynamics.probability),
             terminated=by_slot(storage, dynamics.terminated),
-            payoff=by_slot(storage, backup.payoff),
-            reward=by_pair(backup.reward),
-            allowed=by_pair(backup.allowed),
-            weight=None if backup.weight is None else by_pair(backup.weight),
-            count=None if backup.count is None else backup.count.T,
-            terminal=backup.terminal.T,
-            terminal_value=backup.terminal_value.T,
-            temperature=backup.temperature[:, None],
-            leak=backup.leak[:, None],
-            risk=None if backup.risk is None else backup.risk[:, None],
+            payoff=by_slot(storage, terms.payoff),
+            reward=by_pair(terms.reward),
+            allowed=by_pair(terms.allowed),
+            weight=None if weight is None else by_pair(weight),
+            count=None if count is None else count.T,
+            terminal=terms.terminal.T,
+            terminal_value=terms.terminal_value.T,
+            temperature=terms.temperature[:, None],
+            exit_probability=terms.exit_probability[:, None],
+            risk=None if terms.risk is None else terms.risk[:, None],
         )
 
     def graphs(self, wanted: np.ndarray, exact: bool) -> Iterator["Graph"]:

@@ -8,17 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .. import bellman
 from ..model.mdp import MDP
+from ..model.storage import Actions
+from ..numerics.devices import everywhere
 from ..numerics.failure import nan_unless
+from ..numerics.pieces import where
 from ..numerics.records import record, static
-from ..numerics.softmax import boltzmann, scale, soft_maximum
-from .arguments import require_room
-from .backup import Choice
+from ..numerics.softmax import scale
+from ..numerics.unstable import is_traced
 from .lanes import over_lanes
-from .policy import Policy
-from .problem import Problem, Settings
+from .options import Options, require_room
+from .problem import Problem
 from .solution import Solution, Status
-from .stages import walk
+from .stages import Stage, by_state, walk
+from .stationary import Stationary
+from .terms import terms_of
 
 
 @record
@@ -30,7 +35,7 @@ class Plan:
     """
 
     mdp: MDP
-    settings: Settings
+    options: Options
     solution: Solution
     batch_rank: int = static()
 
@@ -89,41 +94,41 @@ class Plan:
     @property
     def temperature(self) -> Array:
         """The temperature, as it was given."""
-        return self.settings.temperature
+        return self.options.temperature
 
     @property
     def discount(self) -> Array | None:
         """The discount, as it was given."""
-        return self.settings.discount
+        return self.options.discount
 
     @property
     def horizon(self) -> int | None:
         """The number of steps, or None."""
-        return self.settings.method.horizon
+        return self.options.horizon
 
     @property
     def backup(self) -> str:
         """Either "soft" or "exact"."""
-        return self.settings.method.backup
+        return self.options.backup
 
     @property
     def prior(self) -> str:
         """Either "counting", "uniform", or "model" for the model's own `action_prior`."""
-        return self.settings.method.prior
+        return self.options.prior
 
     def require_posterior(self, name: str) -> None:
         """Raises `ValueError` if the plan has no posterior. In a batch, cold members are NaN."""
         if self.backup != "exact":
             raise ValueError(f'{name} belongs to the posterior, so it needs backup="exact"')
         temperature = self.temperature
-        known = temperature.ndim == 0 and not isinstance(temperature, jax.core.Tracer)
+        known = temperature.ndim == 0 and not is_traced(temperature)
         if known and float(temperature) == 0:
             raise ValueError(f"{name} does not exist at temperature 0, which has no posterior")
 
     def require_room_for_actions(self, what: str) -> None:
         """Raises `ValueError` unless a number for each step, state and action would fit."""
         size = (self.horizon or 1) * self.mdp.n_states * self.mdp.n_actions
-        require_room(self.mdp, self.settings, size, what, self.batch_shape)
+        require_room(self.mdp, self.options, size, what, self.batch_shape)
 
     def __repr__(self) -> str:
         reach = "no horizon" if self.horizon is None else f"horizon {self.horizon}"
@@ -145,27 +150,58 @@ def over_members(kernel: Callable, plan: Plan, *tables: Any) -> Any:
     """
     if len(plan.batch_shape) > plan.batch_rank:
         return jax.vmap(functools.partial(over_members, kernel))(plan, *tables)
-    return over_lanes(kernel, Problem.of(plan.mdp, plan.settings), plan.solution, *tables)
+    return over_lanes(kernel, Problem.of(plan.mdp, plan.options), plan.solution, *tables)
+
+
+def stage_of(problem: Problem, solution: Solution, step: Array | None) -> Stage | Stationary:
+    """One step of a solved plan, with a horizon or without."""
+    if step is None or problem.options.horizon is None:
+        return Stationary.of(problem, solution)
+    return Stage.of(terms_of(problem), problem.options.step_reward, solution, step)
+
+
+def log_policy_at(plan: Plan, state: Array, step: Array | None, member: Array | None) -> Array:
+    """Rows `[..., R, A]` of `plan.log_policy`, worked out there alone. Indices are `[R]`.
+
+    `member` indexes the plan's one batch axis. Without it, each member gets all of the rows.
+    """
+
+    def rows(problem: Problem, solution: Solution, lane: Array, state: Array, step: Any) -> Array:
+        log_policy = stage_of(problem.at_rows(lane, state), solution, step).policy.log
+        return nan_unless((solution.status == Status.CONVERGED)[lane], log_policy.joined()[:, 0].T)
+
+    def in_every_lane(problem: Problem, solution: Solution) -> Array:
+        lane = jnp.arange(problem.n_lanes, dtype=jnp.int32).repeat(len(state))
+        states, steps = jax.tree.map(lambda x: jnp.tile(x, problem.n_lanes), (state, step))
+        return rows(problem, solution, lane, states, steps).reshape(problem.n_lanes, len(state), -1)
+
+    if member is None:
+        return over_members(in_every_lane, plan)
+    problem, solution = jax.tree.map(
+        everywhere, (Problem.of(plan.mdp, plan.options), plan.solution)
+    )
+    return rows(problem, solution, member, state, step)
 
 
 def start_distribution(problem: Problem, solution: Solution) -> tuple[Array, Array]:
     """The posterior over the first state, `[S, L]`, and log Z."""
     offset, relative = solution.base, solution.relative
-    if problem.method.horizon is not None:
+    if problem.options.horizon is not None:
         offset, relative = offset[:, 0], relative[:, 0]
-    prior, temperature = problem.arrays.initial.T, problem.arrays.temperature
-    possible = (prior > 0) & (-jnp.inf < relative.T)
+    initial, temperature = problem.mdp.initial.T, problem.options.temperature
+    possible = (initial > 0) & (-jnp.inf < relative.T)
     peak = jnp.where(possible, offset.T, -jnp.inf).max(0)
     peak = jax.lax.stop_gradient(jnp.where(possible.any(0), peak, 0))
-    values = [jnp.where(possible, (offset.T - peak) + relative.T, -jnp.inf)]
-    weights, warm = [jnp.where(possible, prior, 1)], jnp.where(temperature > 0, temperature, 1)
-    (posterior,), _ = boltzmann(values, weights, warm)
-    return posterior, scale(1 / warm, peak + soft_maximum(values, weights, warm))
+    # The start is chosen as an action is, with `initial` for its prior.
+    values = jnp.where(possible, (offset.T - peak) + relative.T, -jnp.inf)
+    warm, prior = jnp.where(temperature > 0, temperature, 1), bellman.Prior(initial)
+    value = peak + bellman.soft_value(values, warm, prior)
+    return bellman.soft_policy(values, warm, prior).probability, scale(1 / warm, value)
 
 
 def has_posterior(problem: Problem, solution: Solution) -> Array:
     """`[L]`: which lanes have one."""
-    return (solution.status == Status.CONVERGED) & (problem.arrays.temperature > 0)
+    return (solution.status == Status.CONVERGED) & (problem.options.temperature > 0)
 
 
 @jax.jit
@@ -187,21 +223,16 @@ def _log_evidence(plan: Plan) -> Array:
 def _by_action(plan: Plan, field: str) -> Array:
     plan.require_room_for_actions(field)
 
-    def table(choice: Choice, offset: Array, terminal: Array) -> Array:
-        pieces = getattr(choice, field)
+    def table(at: Stage | Stationary) -> Actions:
         if field == "q":
-            pieces = [jnp.where(terminal, -jnp.inf, q + offset) for q in pieces]
-        return jnp.concatenate(pieces)
+            return where(at.plain.terminal, -jnp.inf, at.q + at.offset)
+        return at.policy.probability if field == "policy" else at.policy.log
 
     def kernel(problem: Problem, solution: Solution) -> Array:
-        terminal = problem.arrays.terminal.T
+        ok = solution.status == Status.CONVERGED
         if plan.horizon is None:
-            choice = Policy.of(problem, solution).choice
-            result = table(choice, solution.base.T, terminal).T
-        else:
-            _, result = walk(
-                problem, solution, lambda _, at: (None, table(at.choice, at.offset, terminal)), None
-            )
-        return nan_unless(solution.status == Status.CONVERGED, result)
+            return nan_unless(ok, table(Stationary.of(problem, solution)).joined().T)
+        rows = walk(problem, solution, lambda _, at: (None, by_state(table(at))), None)[1]
+        return nan_unless(ok, rows.reshape(*rows.shape[:2], plan.mdp.n_states, -1))
 
     return over_members(kernel, plan)

@@ -1,4 +1,4 @@
-"""Everything that determines a plan, in the form that kernels take."""
+"""A model and a plan's options, in the form that kernels take."""
 
 import dataclasses
 from typing import Any, Self
@@ -9,138 +9,83 @@ from jax import Array
 
 from ..model import checks
 from ..model.mdp import MDP
+from ..model.rows import Rows
 from ..model.storage import Storage
 from ..numerics.failure import nan_unless_zero, repair
 from ..numerics.records import record, static
 from ..numerics.reductions import extremes
-
-
-@dataclasses.dataclass(frozen=True)
-class Method:
-    """The choices that change what is compiled."""
-
-    backup: str
-    prior: str
-    horizon: int | None
-    undiscounted: bool
-    """Whether some member may have neither a horizon nor a discount."""
-    linear: str
-    """How linear systems are solved when there is no horizon: "dense", "sparse" or "iterative"."""
-    linear_in_z: bool
-    """Whether the backup is linear in `exp(V/β)`, and stays so whatever is differentiated."""
-    can_rest: bool
-    tolerance: float | None
-    max_iterations: int
-
-
-@record
-class Settings:
-    """The checked arguments of `solve`."""
-
-    temperature: Array
-    discount: Array | None
-    leak: Array | None
-    """`1 − discount`, taken before rounding: float32 holds 1 − 0.9999 to only four digits."""
-    risk: Array | None
-    terminal_value: Array | None
-    step_reward: Array | None
-    method: Method = static()
-
-    def batch_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The leading axes of each array that was given."""
-        return {
-            name: x.shape[: x.ndim - rank]
-            for name, (_, rank) in _SETTINGS.items()
-            if name != "leak" and (x := getattr(self, name)) is not None
-        }
-
-
-_SETTINGS = {
-    "temperature": (checks.WEIGHT, 0),
-    "discount": (checks.FRACTION, 0),
-    "leak": (checks.FRACTION, 0),
-    "risk": (checks.FINITE, 0),
-    "terminal_value": (checks.REWARD, 1),
-    "step_reward": (checks.REWARD, 3),
-}
-
-
-def inputs(mdp: MDP, settings: Settings) -> dict[str, tuple[Any, checks.Rule, int]]:
-    """Each array that may be batched, with its rule and the number of axes that are its own."""
-    outcomes = len(mdp.outcome_axes)
-    return {
-        "probability": (mdp.probability, checks.WEIGHT, outcomes),
-        "outcome_reward": (mdp.outcome_reward, checks.REWARD, outcomes),
-        "terminated": (mdp.terminated, checks.FLAG, outcomes),
-        "reward": (mdp.reward, checks.REWARD, 2),
-        "action_prior": (mdp.action_prior, checks.WEIGHT, 2),
-        "terminal": (mdp.terminal, checks.FLAG, 1),
-        "initial": (mdp.initial, checks.WEIGHT, 1),
-    } | {name: (getattr(settings, name), *kind) for name, kind in _SETTINGS.items()}
-
-
-@record
-class Arrays:
-    """Arrays of one float type and one number of batch axes, each of length 1 or full."""
-
-    probability: Array
-    outcome_reward: Array | None
-    terminated: Array | None
-    reward: Array
-    action_prior: Array | None
-    terminal: Array
-    initial: Array
-    temperature: Array
-    discount: Array | None
-    leak: Array | None
-    risk: Array | None
-    terminal_value: Array | None
-    step_reward: Array | None
-    valid: Array
-    """False where traced input was bad. Harmless numbers stand in, so no NaN leaks out."""
+from .options import Options, batch_shape
 
 
 @record
 class Problem:
-    """A model and its settings."""
+    """Its arrays have one float type and one number of batch axes, each of length 1 or full."""
 
     storage: Storage
-    arrays: Arrays
-    method: Method = static()
+    mdp: MDP
+    """The model's numbers. Its index tables have moved to `storage`."""
+    options: Options
+    valid: Array
+    """False where traced input was bad. Harmless numbers stand in, so that no NaN spreads."""
     eps: float = static()
     """The precision in which the probabilities were given."""
     one_temperature: bool = static(default=False)
     """Whether the lanes are known to share their temperature."""
 
     @classmethod
-    def of(cls, mdp: MDP, settings: Settings) -> Self:
+    def of(cls, mdp: MDP, options: Options) -> Self:
         """Brings the arrays into line, and sets aside the members whose input is bad."""
-        rank = len(checks.batch_shape(mdp.batch_shapes() | settings.batch_shapes()))
-        dtype, method = settings.temperature.dtype, settings.method
-        arrays: dict[str, Any] = {}
-        valid = jnp.ones((1,) * rank, bool)
-        for name, (x, rule, own) in inputs(mdp, settings).items():
-            if x is not None:
-                x = jnp.expand_dims(x, range(rank + own - x.ndim))
-            if x is not None and rule is not checks.FLAG:
-                # Every rule is an interval, and a NaN spoils both ends.
-                entries = jnp.moveaxis(jax.lax.stop_gradient(x).reshape(*x.shape[:rank], -1), -1, 0)
-                # Without the barrier, XLA would spend seconds folding this for a large constant.
-                ends = extremes(jax.lax.optimization_barrier(entries))
-                valid &= jnp.logical_and(*map(rule.accepts, ends))
-                x = repair(rule.accepts(x), x.astype(dtype), jnp.asarray(rule.stand_in, dtype))
-            arrays[name] = x
-        if method.backup == "exact" and method.horizon is None:
+        rank, dtype = len(batch_shape(mdp, options)), options.temperature.dtype
+        numbers = dataclasses.replace(mdp, layout=None, schedule=None, given_initial=mdp.initial)
+        numbers, sound = _screened(numbers, rank, dtype)
+        options, valid = _screened(options, rank, dtype)
+        if options.backup == "exact" and options.horizon is None:
             # This form exists at discount 1 alone, so it has no derivative in the discount.
-            valid &= arrays["leak"] == 0
-            leak = jax.lax.stop_gradient(arrays["leak"])
-            arrays["temperature"] += nan_unless_zero(jnp.array(False), arrays["leak"] - leak)
-            arrays |= {"discount": None, "leak": None}
-        storage = Storage(mdp.layout, mdp.n_states, mdp.n_actions, schedule=mdp.schedule)
+            exits = jax.lax.stop_gradient(options.exit_probability)
+            spoiled = nan_unless_zero(jnp.array(False), options.exit_probability - exits)
+            valid, temperature = valid & (exits == 0), options.temperature + spoiled
+            options = dataclasses.replace(
+                options, temperature=temperature, discount=None, exit_probability=None
+            )
         eps = float(jnp.finfo(mdp.probability.dtype).eps)
-        return cls(storage, Arrays(**arrays, valid=valid), method, eps)
+        return cls(mdp.storage, numbers, options, valid & sound, eps)
+
+    def at_rows(self, lane: Array, state: Array) -> Self:
+        """The problem at a few rows `[R]` alone. See `model.rows`."""
+        return self.stored_in(Rows.of(self.storage, lane, state))
+
+    def stored_in(self, storage: Any) -> Self:
+        """With another storage. With None, every array that is left has batch axes."""
+        return dataclasses.replace(self, storage=storage)
 
     @property
     def batch_rank(self) -> int:
         """The number of batch axes."""
-        return self.arrays.temperature.ndim
+        return self.options.temperature.ndim
+
+    @property
+    def n_lanes(self) -> int:
+        """In a kernel, the number of lanes."""
+        return len(self.options.temperature)
+
+    @property
+    def horizon(self) -> int:
+        """The horizon of a problem that has one."""
+        assert self.options.horizon is not None
+        return self.options.horizon
+
+
+def _screened(given: Any, rank: int, dtype: Any) -> tuple[Any, Array]:
+    """A record with `rank` batch axes on each array, and the members whose entries are all good."""
+    arrays, valid = {}, jnp.ones((1,) * rank, bool)
+    for name, (x, rule, own) in checks.batched_fields(given).items():
+        x = jnp.expand_dims(x, range(rank + own - x.ndim))
+        if rule is not checks.FLAG:
+            # Every rule is an interval, and a NaN spoils both ends.
+            entries = jnp.moveaxis(jax.lax.stop_gradient(x).reshape(*x.shape[:rank], -1), -1, 0)
+            # Without the barrier, XLA would spend seconds folding this for a large constant.
+            ends = extremes(jax.lax.optimization_barrier(entries))
+            valid &= jnp.logical_and(*map(rule.accepts, ends))
+            x = repair(rule.accepts(x), x.astype(dtype), jnp.asarray(rule.stand_in, dtype))
+        arrays[name] = x
+    return dataclasses.replace(given, **arrays), valid

@@ -67,7 +67,7 @@ def solve(exact: bool, tables: Tables) -> tuple[Any, ...]:
     """The values in two parts, each lane's status, and its error. `RUNNING` declines a lane."""
     n_lanes, terminal = len(tables.temperature), tables.terminal.T
     certain = exact or np.isin(tables.probability, (0, 1)).all()
-    if not certain or tables.leak.any() or not tables.temperature[0]:
+    if not certain or tables.exit_probability.any() or not tables.temperature[0]:
         return 0, 0, RUNNING, np.inf
     equation = Equation(tables)
     tail, head = equation.matrix.nonzero()

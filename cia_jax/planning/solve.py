@@ -9,15 +9,15 @@ from jax.typing import ArrayLike
 from ..model.checks import count
 from ..model.mdp import MDP
 from ..numerics.failure import nan_unless
-from ..numerics.records import is_traced
-from . import finite
-from .arguments import batch_shape, require_room, settings_of, working_numbers
+from ..numerics.unstable import is_traced
+from . import finite_horizon
+from .dispatch import solve_problem
 from .errors import raise_on_failure
 from .lanes import over_lanes
+from .options import Options, batch_shape, options_of, require_room, working_numbers
 from .plan import Plan
-from .problem import Problem, Settings
+from .problem import Problem
 from .solution import Solution, Status
-from .solver import solve_problem
 
 
 def solve(
@@ -62,7 +62,7 @@ def solve(
         ValueError: for bad input, naming the argument, the place and the value.
         ConvergenceError: if there is no finite answer, or it was not reached.
     """
-    settings = settings_of(
+    options = options_of(
         mdp,
         temperature=temperature,
         horizon=horizon,
@@ -75,21 +75,21 @@ def solve(
         tolerance=tolerance,
         max_iterations=max_iterations,
     )
-    require_room(mdp, settings, working_numbers(mdp, settings), "a plan")
-    plan = plan_of(mdp, settings)
-    if throw and not is_traced((mdp, settings)):
-        raise_on_failure(mdp, settings, plan.status, plan.error_bound)
+    require_room(mdp, options, working_numbers(mdp, options), "a plan")
+    plan = plan_of(mdp, options)
+    if throw and not is_traced((mdp, options)):
+        raise_on_failure(mdp, options, plan.status, plan.error_bound)
     return plan
 
 
-def plan_of(mdp: MDP, settings: Settings) -> Plan:
-    """`solve` for settings that have been checked. It never raises."""
-    return Plan(mdp, settings, _solve(mdp, settings), len(batch_shape(mdp, settings)))
+def plan_of(mdp: MDP, options: Options) -> Plan:
+    """`solve` for options that have been checked. It never raises."""
+    return Plan(mdp, options, _solve(mdp, options), len(batch_shape(mdp, options)))
 
 
 @jax.jit
-def _solve(mdp: MDP, settings: Settings) -> Solution:
-    return solve_problem(Problem.of(mdp, settings))
+def _solve(mdp: MDP, options: Options) -> Solution:
+    return solve_problem(Problem.of(mdp, options))
 
 
 def start_value(mdp: MDP, *, horizon: int, throw: bool = True, **plan_options: Any) -> Array:
@@ -97,15 +97,15 @@ def start_value(mdp: MDP, *, horizon: int, throw: bool = True, **plan_options: A
 
     Its gradient recomputes the steps, so memory grows with the square root of the horizon.
     """
-    settings = settings_of(mdp, horizon=count("horizon", horizon, 1), **plan_options)
-    require_room(mdp, settings, 2 * mdp.n_states + horizon, "the values")
-    value, status = _start_value(mdp, settings)
-    if throw and not is_traced((mdp, settings)):
-        raise_on_failure(mdp, settings, status)
+    options = options_of(mdp, horizon=count("horizon", horizon, 1), **plan_options)
+    require_room(mdp, options, 2 * mdp.n_states + horizon, "the values")
+    value, status = _start_value(mdp, options)
+    if throw and not is_traced((mdp, options)):
+        raise_on_failure(mdp, options, status)
     return value
 
 
 @jax.jit
-def _start_value(mdp: MDP, settings: Settings) -> tuple[Array, Array]:
-    value, status = over_lanes(finite.first_value, Problem.of(mdp, settings))
+def _start_value(mdp: MDP, options: Options) -> tuple[Array, Array]:
+    value, status = over_lanes(finite_horizon.first_value, Problem.of(mdp, options))
     return nan_unless(status == Status.CONVERGED, value), status

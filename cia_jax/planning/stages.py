@@ -1,109 +1,129 @@
-"""A solved plan with a horizon, step by step: its policies, and the derivative of its values."""
+"""A plan with a horizon, one step at a time."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..numerics.pieces import each, largest
-from ..numerics.primitives import flip, tangent_of
-from ..numerics.softmax import finite_part
-from .backup import Backup, Choice
-from .finite import by_step, horizon_of, last_message
+from .. import bellman
+from ..bellman import Terms
+from ..model.dynamics import Dynamics
+from ..model.rows import Rows
+from ..model.storage import Actions, States
+from ..numerics.control_flow import if_any
+from ..numerics.softmax import Distribution, tie_tolerance
+from ..numerics.tables import blank_table, read_row, write_row
+from .centring import centred
 from .problem import Problem
 from .solution import Solution
+from .terms import at_step, terms_of, with_step_reward
 
 
-class Stage(NamedTuple):
-    """One step of a solved plan."""
+class Message(NamedTuple):
+    """The values at one step, as `offset + relative`. See `centring`."""
 
+    offset: States
+    """`[1, L]`."""
+    relative: States
+
+
+@dataclasses.dataclass
+class Stage:
+    """One step of a plan. What follows from the next step's values is worked out when asked for."""
+
+    terms: Terms
+    """Those that all steps share."""
+    step_reward: Array | None
+    horizon: int
     step: Array
-    plain: Backup
-    """The step's rewards as they are earned."""
-    backup: Backup
-    """The centred backup that takes `ahead` to this step's relative values."""
-    ahead: Array
-    offset: Array
-    choice: Choice
+    ahead: Message
+    offset: States
+
+    @classmethod
+    def of(cls, terms: Terms, step_reward: Array | None, solution: Solution, step: Array) -> Self:
+        """From a solved plan's tables. For `Rows`, each may have a step of its own."""
+        storage, (offset, relative) = terms.dynamics.storage, (solution.offset, solution.relative)
+        read = storage.per_state if isinstance(storage, Rows) else read_row
+        ahead = Message(read(offset, step + 1), read(relative, step + 1))
+        return cls(terms, step_reward, offset.shape[1] - 1, step, ahead, read(offset, step))
+
+    @cached_property
+    def plain(self) -> Terms:
+        """With this step's rewards, as they are earned."""
+        return with_step_reward(self.terms, self.step_reward, self.step)
+
+    @cached_property
+    def centred(self) -> Terms:
+        """The terms that take the next step's relative values to this one's."""
+        return centred(at_step(self.plain, self.step), self.ahead.offset, self.offset)
+
+    @cached_property
+    def q(self) -> Actions:
+        """Q, less the offset."""
+        return bellman.action_values(self.centred, self.ahead.relative)
+
+    @cached_property
+    def policy(self) -> Distribution:
+        """π. At temperature 0, actions that are equal but for rounding share it."""
+        cold, best = self.terms.temperature == 0, self.q.max()
+
+        def tie() -> States:
+            # Centred afresh, or the rewards would be written out for a branch that is seldom taken.
+            reward = dataclasses.replace(self).centred.reward
+            return jnp.where(cold, tie_tolerance(self.q, reward, self.horizon - self.step), 0)
+
+        # The branch also makes XLA compute Q once, and not again inside each action's kernel.
+        unrolled = self.terms.dynamics.storage.unrolled
+        tolerance = if_any(cold, tie, lambda: jnp.zeros_like(best)) if unrolled else tie()
+        return bellman.policy(dataclasses.replace(self.centred, tie=tolerance), self.q)
+
+    def dynamics(self, tilted: bool) -> Dynamics:
+        """The dynamics as the backup weighs them, or as they really are."""
+        if tilted:
+            return bellman.tilted_dynamics(self.centred, self.ahead.relative)
+        return self.terms.dynamics
 
 
-def _centred(backup: Backup, step: Array, step_reward: Array | None, offsets: Array) -> Backup:
-    return backup.plus(step_reward).at_step(step).centred(offsets[step + 1], offsets[step])
+def by_state(x: Actions) -> Array:
+    """`[S·A, L]`: a row for `tabulate`, in the order that users see."""
+    return jnp.concatenate([part.swapaxes(0, 1) for part in x.parts], 1).reshape(
+        -1, x.parts[0].shape[-1]
+    )
 
 
-def _choose(
-    backup: Backup, step: Array, step_reward: Array | None, offsets: Array, ahead: Array
-) -> Choice:
-    centred = _centred(backup, step, step_reward, offsets)
-    q = centred.action_values(ahead)
+def walk(problem: Problem, solution: Solution, visit: Callable, start: Any, **how: Any) -> tuple:
+    """`tabulate` for `visit(carry, stage)`, over the steps of a solved plan."""
+    terms, step_reward = terms_of(problem), problem.options.step_reward
 
-    def tie() -> Array:
-        # Centred afresh, or the rewards would be written out for a branch that is seldom taken.
-        best, reward = largest(q), _centred(backup, step, step_reward, offsets).reward
-        # Rounding is in proportion to the terms of the best action, and wanders over the steps.
-        sizes = each(lambda q, r: jnp.where(q == best, abs(q) + abs(r), 0), q, reward)
-        wander = jnp.minimum(jnp.sqrt((len(offsets) - 1 - step).astype(best.dtype)), 16)
-        size = jnp.where(best == -jnp.inf, 0, largest(sizes))
-        return jnp.where(backup.temperature > 0, 0, 2 * jnp.finfo(best.dtype).eps * wander * size)
+    def at_stage(carry: Any, step: Array) -> tuple:
+        return visit(carry, Stage.of(terms, step_reward, solution, step))
 
-    return centred.choose(q, tie)
+    return tabulate(at_stage, start, problem.horizon, **how)
 
 
-def walk(
-    problem: Problem,
-    solution: Solution,
-    visit: Callable,
-    start: Any,
-    *,
-    reverse: bool = False,
-    steps: int | None = None,
-) -> tuple[Any, Any]:
-    """Scans `visit(carry, stage)` over the steps. Its outputs, lanes last, return `[L, T, ...]`."""
-    backup, horizon = Backup.of(problem), horizon_of(problem)
-    offsets = jnp.moveaxis(solution.offset, 0, -1)
+def tabulate(visit: Callable, start: Any, steps: int, first: Any = None) -> tuple[Any, Any]:
+    """Scans `carry, rows = visit(carry, step)`. Rows `[n, L]` come back as tables `[L, steps, n]`.
 
-    @jax.checkpoint
-    def advance(carry: Any, inputs: tuple) -> tuple:
-        step, step_reward, ahead = inputs[0], inputs[1], flip(inputs[2])
-        centred = _centred(backup, step, step_reward, offsets)
-        choice = _choose(backup, step, step_reward, offsets, ahead)
-        stage = Stage(step, backup.plus(step_reward), centred, ahead, offsets[step], choice)
-        carry, output = visit(carry, stage)
-        return carry, jax.tree.map(jnp.transpose, output)
-
-    tables = by_step(problem.arrays.step_reward), by_step(solution.relative[:, 1:])
-    inputs = jax.tree.map(lambda x: x[:steps], (jnp.arange(horizon), *tables))
-    carry, outputs = lax.scan(advance, start, inputs, reverse=reverse)
-    return carry, jax.tree.map(by_step, outputs)
-
-
-def tangent(primals: tuple, tangents: tuple, solution: Solution) -> Array:
-    """The change in the values: a linear backward pass, whose transpose is the forward pass.
-
-    Each step's policy is recomputed from the table, so reverse mode keeps nothing else.
+    A table that has a row in `first` begins with that row, and is one longer.
     """
-    (backup, step_reward), (d_backup, d_step_reward) = primals, tangents
-    horizon = solution.relative.shape[1] - 1
-    offsets = jnp.moveaxis(solution.offset, 0, -1)
+    visit = jax.checkpoint(visit)
+    structure: Any
+    rows, structure = jax.tree.flatten(jax.eval_shape(visit, start, jnp.int32(0))[1])
+    firsts = [None] * len(rows) if first is None else structure.flatten_up_to(first)
 
-    @jax.checkpoint
-    def advance(d_ahead: Array, inputs: tuple) -> tuple[Array, Array]:
-        step, extra, d_extra = inputs
-        # Indexed in place, because scanning over the table would first copy it.
-        ahead = flip(lax.dynamic_index_in_dim(solution.relative, step + 1, 1, keepdims=False))
-        choice = _choose(backup, step, extra, offsets, ahead)
-        change = tangent_of(
-            lambda backup, extra, ahead: _centred(backup, step, extra, offsets).bound(
-                ahead, choice
-            ),
-            (backup, extra, ahead),
-            (d_backup, d_extra, d_ahead),
-        )
-        return change, flip(d_ahead)
+    def begin(row: Any, first: Array | None) -> Array:
+        table = blank_table(row, steps + (first is not None))
+        return table if first is None else write_row(table, first, 0)
 
-    d_last = tangent_of(lambda b: finite_part(last_message(b, horizon)[1]), (backup,), (d_backup,))
-    steps = jnp.arange(horizon), by_step(step_reward), by_step(d_step_reward)
-    d_first, d_rest = lax.scan(advance, d_last, steps, reverse=True)
-    return jnp.concatenate([flip(d_first)[:, None], by_step(d_rest)], axis=1)
+    def advance(state: tuple, step: Array) -> tuple[tuple, None]:
+        carry, rows = visit(state[0], step)
+        filling = zip(state[1], jax.tree.leaves(rows), strict=True)
+        return (carry, [write_row(t, row, step + t.shape[1] - steps) for t, row in filling]), None
+
+    state = start, list(map(begin, rows, firsts))
+    carry, tables = lax.scan(advance, state, jnp.arange(steps, dtype=jnp.int32))[0]
+    return carry, structure.unflatten(tables)

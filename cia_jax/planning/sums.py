@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..numerics.compensated import common_part, two_sum
-from ..numerics.primitives import anywhere
+from ..numerics.control_flow import anywhere
 from ..numerics.reductions import maxima, sums
 from . import linear
 from .chain import Chain
-from .problem import Method
+from .options import Options
 from .residual import precision
 
 # Each pass of the refinement is solved until this much of the residual is left.
@@ -48,7 +48,9 @@ def expected_sum(
         return jnp.concatenate([rest, level[None], *[jnp.zeros_like(rest)] * (scale is not None)])
 
     def product(x: Array) -> Array:
-        return packed(chain.drop(x[:size])[0] + chain.leak * x[size], jnp.zeros_like(x[size]))
+        return packed(
+            chain.drop(x[:size])[0] + chain.exit_probability * x[size], jnp.zeros_like(x[size])
+        )
 
     def solver(transposed: bool, _: Callable, b: Array) -> Array:
         own = None if scale is None or transposed else b[size + 1 :]
@@ -77,21 +79,21 @@ class _Refinement(NamedTuple):
 
 
 def refined(
-    chain: Chain, method: Method, patience: Array | float, given: Sum, transposed: bool
+    chain: Chain, options: Options, patience: Array | float, given: Sum, transposed: bool
 ) -> Sum:
     """Solves `(I − P) x = b` or its transpose. A lane that cannot be resolved is NaN.
 
     Transposed, `given.level` is the sum of `given.rest`, known to more digits.
     """
-    b, schedule = given.rest, chain.transitions.storage.schedule
-    attempt, limits = linear.inverse(chain, method.linear), jnp.finfo(b.dtype)
+    b, schedule = given.rest, chain.dynamics.storage.schedule
+    attempt, limits = linear.inverse(chain, options.linear_solver), jnp.finfo(b.dtype)
     zero, effort = jnp.zeros_like(b), linear.Effort.none(patience)
     if schedule is not None and schedule.shallow:
         return Sum(attempt(b, zero, 0, 0, effort, transposed).x, zero[0])
     # Another pass costs little with dense factors, so they go on a little further.
-    tolerance: Array | float = precision(b.dtype) * (1 if method.linear == "dense" else 4)
+    tolerance: Array | float = precision(b.dtype) * (1 if options.linear_solver == "dense" else 4)
     if transposed:
-        tolerance *= jnp.maximum(chain.leak.min(0), 1 / _LONGEST)
+        tolerance *= jnp.maximum(chain.exit_probability.min(0), 1 / _LONGEST)
 
     merged = chain.merged()
 
@@ -103,7 +105,7 @@ def refined(
 
     def refine(s: _Refinement) -> _Refinement:
         source = jnp.where((excess(s) > 0) & (jnp.abs(s.residual) > goal(s) / 2), s.residual, 0)
-        budget = method.max_iterations - s.effort.spent
+        budget = options.max_iterations - s.effort.spent
         step = attempt(source, goal(s) / 2, _REDUCTION, budget, s.effort, transposed)
         exact = step.host_error <= max(limits.eps, 1e-10)
         high, low = two_sum(s.high, step.x)
@@ -120,7 +122,7 @@ def refined(
         )
 
     def going(s: _Refinement) -> Array:
-        affordable = (s.effort.spent < method.max_iterations) & (
+        affordable = (s.effort.spent < options.max_iterations) & (
             s.direct_passes < _MOST_DIRECT_PASSES
         )
         return anywhere((excess(s) > 0) & affordable)
@@ -146,7 +148,7 @@ def _conserving(chain: Chain, given: Sum, mass: Array, residual: Array) -> Array
     It matters where sources and sinks cancel: the rounding of their sum would live on for as many
     steps as an episode lasts.
     """
-    size, stopping = jnp.abs(given.rest), chain.leak * mass
+    size, stopping = jnp.abs(given.rest), chain.exit_probability * mass
     whole = size.sum(0)
     share = (given.level - stopping.sum(0) - residual.sum(0)) / whole
     cancels = jnp.abs(stopping).sum(0) < whole / 16

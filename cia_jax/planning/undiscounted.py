@@ -1,9 +1,9 @@
 """Policy iteration where episodes must end by themselves, or nearly so.
 
 With no discount the backup can have many fixed points, and the right one is earned by a policy that
-ends. Newton steps are damped, so that one that never ends does no harm. The host surveys the graph
-for a start, and looks into loops. A lane is done once its residual is rounding and its policy's
-expected number of steps has been bounded, which proves that it ends.
+ends. Newton steps are damped, so that one that never ends does no harm. The host reads a start from
+the structure of the graph, and looks into loops. A lane is done once its residual is rounding and
+its policy's expected number of steps has been bounded, which proves that it ends.
 """
 
 import functools
@@ -13,29 +13,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..numerics.fixpoint import settle
+from .. import bellman
+from ..bellman import Terms
+from ..numerics.control_flow import anywhere, settle
 from ..numerics.host import on_host
-from ..numerics.primitives import anywhere
+from ..numerics.pieces import zeros_like
 from ..numerics.softmax import finite_part
 from . import linear, loops
-from .backup import Backup
 from .convergence import LOOSEST_TOLERANCE, Convergence, Iterate, concluded
+from .options import Options
 from .outcome_graph import Tables, by_pair, by_slot
-from .policy_iteration import Pace, first_iterate, improved, swept
-from .problem import Method, Problem
+from .policy_iteration import Pace, backed_up, first_iterate, improved
+from .problem import Problem
 from .residual import Residual, copied, precision
 from .solution import RUNNING, Solution, Status
-from .survey import Survey, survey
+from .structure import Structure, structure_of
+from .terms import for_loops, terms_of, with_exit_value, zero_values
 
-# A lane has not been surveyed, asks to be, is in its probe, asks again after that, or has been.
-_BLIND, _ASKING, _PROBING, _PROBED, _SURVEYED = range(5)
-# Where a survey costs more than a solve, it waits until this many rounds have not been enough.
+# A lane does not know the structure, asks for it, is in its probe, asks again after that, or knows.
+_BLIND, _ASKING, _PROBING, _PROBED, _INFORMED = range(5)
+# Where the structure costs more than a solve, it waits until this many rounds have not been enough.
 _BLIND_ROUNDS = 16
 # A damped step moves no value by much more than this many times the largest.
 _LONGEST_STEP = 8
 # Past this, a closer bound on the number of steps is worth a linear solve.
 _MOST_STEPS_FROM_COSTS = 4e6
-# A look at the loops costs about this many sweeps.
+# A look at the loops costs about this many backups.
 _INSPECTION = 200
 # After the first number of repairs a lane's goals begin to widen, and after the second it fails.
 _MANY_REPAIRS, _MOST_REPAIRS = 24, 256
@@ -43,7 +46,7 @@ _MOST_WIDENINGS = 6
 
 
 class _State(NamedTuple):
-    """Arrays are `[L]`, or `[S, L]` for resting. See `Survey` for the last three."""
+    """Arrays are `[L]`, or `[S, L]` for resting. See `Structure` for the last three."""
 
     iterate: Iterate
     pace: Pace
@@ -63,17 +66,17 @@ class _State(NamedTuple):
 
 def solve(problem: Problem) -> Solution:
     """Iterates until every lane has converged or failed."""
-    backup, method = Backup.of(problem), problem.method
-    iterate, none = first_iterate(backup, problem), backup.zeros != 0
-    hopeful, count = method.linear == "dense" or problem.storage.layout is None, iterate.stalls
-    phase = count + jnp.where(hopeful | (backup.leak > 0), _BLIND, _ASKING)
+    terms, options = terms_of(problem), problem.options
+    iterate, none = first_iterate(terms, problem), zero_values(terms) != 0
+    hopeful, count = options.linear_solver == "dense" or not problem.storage.gathers, iterate.stalls
+    phase = count + jnp.where(hopeful | (terms.exit_probability > 0), _BLIND, _ASKING)
     no = none[0]
     start = _State(iterate, Pace.first(), jnp.int32(0), phase, count, no, count, none, none, no, no)
 
     def advance(state: _State) -> _State:
         asking = state.iterate.running & ((state.phase == _ASKING) | (state.phase == _PROBED))
-        restart = functools.partial(_restarted, backup, method, asking)
-        return _round(backup, method, lax.cond(anywhere(asking), restart, lambda s: s, state))
+        restart = functools.partial(_restarted, terms, problem.mdp.can_rest, asking)
+        return _round(terms, options, lax.cond(anywhere(asking), restart, lambda s: s, state))
 
     end = lax.while_loop(lambda s: anywhere(s.iterate.running), advance, start)
     resting = end.resting & (end.iterate.status == Status.CONVERGED)
@@ -81,13 +84,15 @@ def solve(problem: Problem) -> Solution:
     return end.iterate.solution(resting=resting.T, patience=patience)
 
 
-def _restarted(backup: Backup, method: Method, asking: Array, state: _State) -> _State:
-    """The lanes that ask start again from the host's survey."""
-    values, effort = backup.zeros.T, state.pace.effort
+def _restarted(terms: Terms, can_rest: bool, asking: Array, state: _State) -> _State:
+    """The lanes that ask start again from the structure that the host finds."""
+    values, effort = zero_values(terms).T, state.pace.effort
     found = on_host(
-        functools.partial(survey, backup.exact, method.can_rest),
-        Survey(values, values, values, state.may_rest.T, asking, asking, asking, effort.patience),
-        Tables.of(backup),
+        functools.partial(structure_of, terms.exact, can_rest),
+        Structure(
+            values, values, values, state.may_rest.T, asking, asking, asking, effort.patience
+        ),
+        Tables.of(terms),
         asking,
         state.phase == _ASKING,
     )
@@ -97,7 +102,7 @@ def _restarted(backup: Backup, method: Method, asking: Array, state: _State) -> 
     )
     new = state._replace(
         iterate=iterate,
-        phase=jnp.where(found.probing, _PROBING, _SURVEYED).astype(state.phase.dtype),
+        phase=jnp.where(found.probing, _PROBING, _INFORMED).astype(state.phase.dtype),
         repairs=jnp.zeros_like(state.repairs),
         may_rest=found.may_rest.T,
         solved=found.solved,
@@ -129,20 +134,24 @@ class _Roles(NamedTuple):
         return cls(running & ~settled & ~checking, measuring, settled & ~measuring, checking)
 
 
-def _round(backup: Backup, method: Method, state: _State) -> _State:
+def _round(terms: Terms, options: Options, state: _State) -> _State:
     """A Newton step in the lanes that need one, and a bound on the steps in the settled ones."""
-    iterate, discounted, blind = _with_blur(backup, state), backup.leak > 0, state.phase == _BLIND
-    now, resting, rest_gap = _residual(backup, iterate, state.may_rest)
-    near, slight = _convergence(backup, method, state, now)
-    steps = jnp.where(discounted, 1 / backup.leak, _steps_from_costs(now, iterate))
+    iterate, discounted, blind = (
+        _with_blur(terms, state),
+        terms.exit_probability > 0,
+        state.phase == _BLIND,
+    )
+    now, resting, rest_gap = _residual(terms, iterate, state.may_rest)
+    near, slight = _convergence(terms, options, state, now)
+    steps = jnp.where(discounted, 1 / terms.exit_probability, _steps_from_costs(now, iterate))
     steps = jnp.where(state.solved, jnp.minimum(steps, len(resting)), steps)
     roles = _Roles.of(state, near, steps)
 
-    step, longest, too_long = _solved(method, state, now, near, roles, discounted)
+    step, longest, too_long = _solved(options, state, now, near, roles, discounted)
     measured = roles.measuring & _bounds_steps(now, step)
     steps = jnp.where(roles.measuring, 2 * longest, steps)
     # Values that creep up for ever have a residual of about the temperature over the steps.
-    creeping = (backup.temperature > 0) & (steps * now.doubt.max(0) > backup.temperature / 8)
+    creeping = (terms.temperature > 0) & (steps * now.bound.max(0) > terms.temperature / 8)
     unsure = roles.measuring & (~measured | creeping)
 
     overdue = (state.rounds >= 8) & (state.rounds & (state.rounds - 1) == 0)
@@ -150,22 +159,24 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
     suspect = (unsure | moving) & ~discounted & ~blind
     grows, tie = lax.cond(
         anywhere(suspect),
-        lambda: _inspected(backup, state, now, resting, rest_gap, suspect),
-        lambda: (jnp.zeros_like(suspect), backup.zeros),
+        lambda: _inspected(terms, state, now, resting, rest_gap, suspect),
+        lambda: (jnp.zeros_like(suspect), zero_values(terms)),
     )
-    trapped = tie.sum(0) > 0
-    repairs, sound = state.repairs + trapped, ~trapped & step.finished
+    improper = tie.sum(0) > 0  # The policy may never end.
+    repairs, sound = state.repairs + improper, ~improper & step.finished
 
-    done = roles.bounded | (measured & ~trapped & ~(blind & unsure))
+    done = roles.bounded | (measured & ~improper & ~(blind & unsure))
     iterate = iterate.ending(grows, Status.NO_FINITE_SOLUTION)
-    iterate = concluded(iterate, now, near, done, steps, method)
+    iterate = concluded(iterate, now, near, done, steps, options)
     iterate = iterate.ending((unsure & sound) | (repairs > _MOST_REPAIRS), Status.OUT_OF_PRECISION)
     iterate = _checked(iterate, now, step, roles.checking & sound)
 
-    stepping = roles.stepping & ~trapped & iterate.running
-    sweep = functools.partial(swept, functools.partial(_sweep, now, iterate, state.may_rest))
+    stepping = roles.stepping & ~improper & iterate.running
+    repeat = functools.partial(backed_up, functools.partial(_backup, now, iterate, state.may_rest))
     step = step._replace(effort=step.effort.plus(_INSPECTION * anywhere(suspect)))
-    iterate, pace = improved(iterate, now, near, step, stepping, state.pace, method, sweep, slight)
+    iterate, pace = improved(
+        iterate, now, near, step, stepping, state.pace, options, repeat, slight
+    )
     new = state._replace(
         iterate=_repaired(iterate, now, tie),
         pace=pace,
@@ -178,7 +189,7 @@ def _round(backup: Backup, method: Method, state: _State) -> _State:
 
 
 def _solved(
-    method: Method,
+    options: Options,
     state: _State,
     now: Residual,
     near: Convergence,
@@ -189,10 +200,10 @@ def _solved(
 
     Its source is the residual, or 1 for each step in a lane that is measuring.
     """
-    size = jnp.maximum(jnp.abs(state.iterate.offset), now.terms).max(0)
+    size = jnp.maximum(jnp.abs(state.iterate.offset), now.size).max(0)
     damping = jnp.where(roles.stepping & ~discounted, _damping(state, now, near, size), 0)
     moving = roles.stepping | roles.checking
-    step = linear.inverse(now.chain.stopped(damping), method.linear)(
+    step = linear.inverse(now.chain.stopped(damping), options.linear_solver)(
         jnp.where(roles.measuring, 1, jnp.where(moving & ~near.overflowed, near.source, 0)),
         jnp.where(roles.measuring, 1, near.goal) / 4,
         jnp.where(roles.measuring | roles.checking, 0, near.forcing),
@@ -211,10 +222,10 @@ def _damping(state: _State, now: Residual, near: Convergence, size: Array) -> Ar
     can lift the values onto a fixed point above the true one. The price is slower last digits.
     """
     most_noise = max(8 * float(jnp.finfo(size.dtype).eps), 1e-10)
-    return (abs(near.source) / _LONGEST_STEP + state.careful * now.rounding / most_noise) / size
+    return (abs(near.source) / _LONGEST_STEP + state.careful * now.roundoff / most_noise) / size
 
 
-def _with_blur(backup: Backup, state: _State) -> Iterate:
+def _with_blur(terms: Terms, state: _State) -> Iterate:
     """With neighbours on a free loop tied within their rounding, lest it steer them.
 
     The very best policy may dawdle for ever to save less than a rounding of its value. Once it has
@@ -223,12 +234,12 @@ def _with_blur(backup: Backup, state: _State) -> Iterate:
     iterate = state.iterate
     unit, wider = precision(iterate.tie.dtype), (state.widenings > 0) * (1 << 2 * state.widenings)
     blur = unit * (copied(iterate.offset, iterate.relative) + wider * abs(iterate.offset) / 16)
-    applies = iterate.running & state.free_loops & (blur > backup.temperature)
+    applies = iterate.running & state.free_loops & (blur > terms.temperature)
     return iterate._replace(tie=jnp.where(applies, jnp.maximum(iterate.tie, blur), iterate.tie))
 
 
 def _convergence(
-    backup: Backup, method: Method, state: _State, now: Residual
+    terms: Terms, options: Options, state: _State, now: Residual
 ) -> tuple[Convergence, Array]:
     """The lanes' convergence, and the moves `[S, L]` that are too slight to centre on.
 
@@ -236,13 +247,13 @@ def _convergence(
     such lanes the centring is held still, which fixes the rounding, and no residual is ignored.
     """
     unit, repairs = (
-        precision(now.terms.dtype),
-        jnp.maximum(state.repairs, state.free_loops * state.rounds // 2).astype(now.terms.dtype),
+        precision(now.size.dtype),
+        jnp.maximum(state.repairs, state.free_loops * state.rounds // 2).astype(now.size.dtype),
     )
     leeway = unit * (repairs >= _MANY_REPAIRS) * jnp.minimum(2 ** (repairs / 2 - _MANY_REPAIRS), 16)
-    near = Convergence.of(now, state.iterate, backup, method, leeway)
+    near = Convergence.of(now, state.iterate, terms, options, leeway)
     source = jnp.where(state.free_loops, finite_part(now.change), near.source)
-    slight = 64 * unit * state.free_loops * (jnp.abs(state.iterate.offset) + now.terms)
+    slight = 64 * unit * state.free_loops * (jnp.abs(state.iterate.offset) + now.size)
     return near._replace(source=source), slight
 
 
@@ -252,7 +263,7 @@ def _checked(iterate: Iterate, now: Residual, step: linear.Attempt, lanes: Array
     No backup improves the value, so it stands if a policy that ends earns nearly as much.
     """
     loss = jnp.abs(step.x)
-    beyond = jnp.maximum(loss - LOOSEST_TOLERANCE * (abs(iterate.offset) + now.terms), 0).sum(0)
+    beyond = jnp.maximum(loss - LOOSEST_TOLERANCE * (abs(iterate.offset) + now.size), 0).sum(0)
     iterate = iterate._replace(error=jnp.where(lanes, 2 * loss.max(0), iterate.error))
     iterate = iterate.ending(lanes & (beyond == 0) & ~(step.host_error > 0.1), Status.CONVERGED)
     return iterate.ending(lanes, Status.OUT_OF_PRECISION)
@@ -260,13 +271,13 @@ def _checked(iterate: Iterate, now: Residual, step: linear.Attempt, lanes: Array
 
 def _repaired(iterate: Iterate, now: Residual, tie: Array) -> Iterate:
     """With the host's ties for the next round, and −inf where it found no way out."""
-    doomed = tie == jnp.inf
+    dead_end = tie == jnp.inf
     # Wide enough for the way out to be likely, and wider each time that it has not been.
-    wide = jnp.maximum(1.01 * tie + now.rounding + 16 * now.centred.temperature, 2 * iterate.tie)
+    wide = jnp.maximum(1.01 * tie + now.roundoff + 16 * now.centred.temperature, 2 * iterate.tie)
     return iterate._replace(
-        offset=jnp.where(doomed, 0, iterate.offset),
-        relative=jnp.where(doomed, -jnp.inf, iterate.relative),
-        tie=jnp.where((tie > 0) & ~doomed, wide, iterate.tie),
+        offset=jnp.where(dead_end, 0, iterate.offset),
+        relative=jnp.where(dead_end, -jnp.inf, iterate.relative),
+        tie=jnp.where((tie > 0) & ~dead_end, wide, iterate.tie),
     )
 
 
@@ -285,7 +296,7 @@ def _next_phase(
     late = jnp.where(discounted, state.pace.effort.patience == 0, state.rounds > _BLIND_ROUNDS)
     lost = (failed & ~discounted) | (iterate.running & (late | unsure))
     lost &= active & (state.phase == _BLIND)
-    dawdling = active & failed & state.free_loops & (state.phase == _SURVEYED)
+    dawdling = active & failed & state.free_loops & (state.phase == _INFORMED)
     widened = dawdling & settled & state.careful & (state.widenings < _MOST_WIDENINGS)
     lost |= dawdling & ~state.careful
     status = jnp.where(probed | lost | widened, RUNNING, iterate.status)
@@ -297,18 +308,18 @@ def _next_phase(
     )
 
 
-def _residual(backup: Backup, iterate: Iterate, may_rest: Array) -> tuple[Residual, Array, Array]:
+def _residual(terms: Terms, iterate: Iterate, may_rest: Array) -> tuple[Residual, Array, Array]:
     """The residual of `max(0, backup)` where resting is allowed, who rests, and at what loss."""
-    now = Residual.of(backup, iterate.offset, iterate.relative, iterate.tie)
+    now = Residual.of(terms, iterate.offset, iterate.relative, iterate.tie)
     value, dead = iterate.offset + iterate.relative, iterate.relative == -jnp.inf
     rest_gap = jnp.where(may_rest, value + now.change, jnp.inf)
     resting = rest_gap <= _indifference(now, iterate)
     return now.stopped(resting | dead, jnp.where(dead, 0, -value)), resting, rest_gap
 
 
-def _sweep(now: Residual, iterate: Iterate, may_rest: Array, relative: Array) -> Array:
+def _backup(now: Residual, iterate: Iterate, may_rest: Array, relative: Array) -> Array:
     """`max(0, backup)` where resting is allowed. A state that cannot end stays at −inf."""
-    ahead = now.centred.for_loops().sweep(relative, precise=True)
+    ahead = bellman.backup(for_loops(now.centred), relative)
     rests = may_rest & (iterate.offset + ahead <= _indifference(now, iterate))
     return jnp.where(
         iterate.relative == -jnp.inf, -jnp.inf, jnp.where(rests, -iterate.offset, ahead)
@@ -317,7 +328,7 @@ def _sweep(now: Residual, iterate: Iterate, may_rest: Array, relative: Array) ->
 
 def _indifference(now: Residual, iterate: Iterate) -> Array:
     """What going on must be worth to beat resting."""
-    return jnp.maximum(iterate.tie, 4 * now.rounding)
+    return jnp.maximum(iterate.tie, 4 * now.roundoff)
 
 
 def _steps_from_costs(now: Residual, iterate: Iterate) -> Array:
@@ -325,10 +336,10 @@ def _steps_from_costs(now: Residual, iterate: Iterate) -> Array:
 
     Values then rise at each step, and can do so only as often as their range allows.
     """
-    acting, alive = now.chain.leak < 1, iterate.relative > -jnp.inf
+    acting, alive = now.chain.exit_probability < 1, iterate.relative > -jnp.inf
     top = jnp.maximum(iterate.offset.max(0), 0)
     below = jnp.where(alive, top - iterate.offset, 0)
-    rise = -now.chain.drop(iterate.offset)[0] - 4 * now.doubt
+    rise = -now.chain.drop(iterate.offset)[0] - 4 * now.bound
     steps = 2 + 2 * below.max(0) / jnp.maximum(jnp.where(acting, rise, jnp.inf).min(0), 0)
     return jnp.where(steps < _MOST_STEPS_FROM_COSTS, steps, jnp.inf)
 
@@ -340,29 +351,30 @@ def _bounds_steps(now: Residual, step: linear.Attempt) -> Array:
 
 
 def _inspected(
-    backup: Backup, state: _State, now: Residual, resting: Array, rest_gap: Array, wanted: Array
+    terms: Terms, state: _State, now: Residual, resting: Array, rest_gap: Array, wanted: Array
 ) -> tuple[Array, Array]:
     """The lanes that grow for ever, and the ties that let all episodes end: +inf where none can."""
-    storage, relative = backup.transitions.storage, state.iterate.relative
-    believed, ahead = now.chain.transitions.probability, now.choice.q
-    onward = jax.tree.map(jnp.zeros_like, believed)
-    if backup.exact:
-        ahead, onward = now.centred.reward, now.centred.outcome_values(relative)
-    worth = [[x + q for x in xs] for xs, q in zip(onward, storage.at_action(ahead), strict=True)]
+    storage, relative = terms.dynamics.storage, state.iterate.relative
+    tilted = now.chain.dynamics.probability
+    worth = zeros_like(tilted) + storage.at_action(now.q)
+    if terms.exact:
+        worth = bellman.outcome_values(now.centred, relative) + storage.at_action(
+            now.centred.reward
+        )
     behaviour = loops.Behaviour(
-        policy=by_pair(now.choice.policy),
-        believed=by_slot(storage, believed),
+        policy=by_pair(now.policy.probability),
+        tilted=by_slot(storage, tilted),
         worth=by_slot(storage, worth),
         value=(state.iterate.offset + relative).T,
         resting=resting.T,
         rest_gap=rest_gap.T,
         probing=state.phase == _PROBING,
     )
-    inspect = functools.partial(loops.inspect, backup.exact)
-    grows, tie = on_host(inspect, (wanted, relative.T), Tables.of(backup), behaviour, wanted)
-    if backup.risk is None:
+    inspect = functools.partial(loops.inspect, terms.exact)
+    grows, tie = on_host(inspect, (wanted, relative.T), Tables.of(terms), behaviour, wanted)
+    if terms.risk is None:
         return grows, tie.T
-    falling = _falling(now, relative, wanted & (backup.risk < 0))
+    falling = _falling(now, relative, wanted & (terms.risk < 0))
     return grows, jnp.where(falling, jnp.inf, tie.T)
 
 
@@ -373,10 +385,10 @@ def _falling(now: Residual, relative: Array, lanes: Array) -> Array:
     """
     # Finite, since +inf would meet −inf, and far beyond any value that could be resolved.
     wall = float(jnp.finfo(relative.dtype).max) ** 0.75
-    sealed, alive = now.centred.sealed(wall), relative > -jnp.inf
+    hopeful, alive = with_exit_value(now.centred, wall), relative > -jnp.inf
 
     def losing(inside: Array) -> Array:
-        ahead = sealed.sweep(jnp.where(inside | ~alive, relative, wall), precise=True)
-        return inside & (ahead - relative < -8 * now.rounding)
+        ahead = bellman.backup(hopeful, jnp.where(inside | ~alive, relative, wall))
+        return inside & (ahead - relative < -8 * now.roundoff)
 
     return settle(losing, lanes & alive & ~now.centred.terminal)

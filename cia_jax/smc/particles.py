@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..bellman import Prior, soft_policy, soft_value
 from ..model import checks
-from ..model.drawing import Urns
-from ..numerics.softmax import boltzmann, finite_part, scale, soft_maximum
+from ..model.inverse_cdf import InverseCDF
+from ..numerics.softmax import finite_part, scale
 from .simulator import Simulator
 
 SOURCES = {
@@ -74,10 +75,9 @@ def run(
         gain = scale(factor, reward) + (
             potential - jnp.where(over, 0, particles.potential[:, None])
         )
-        gains = [jnp.where(weight > 0, gain, -jnp.inf).ravel()]
-        weights = [jnp.where(weight > 0, weight, 1).ravel()]
-        growth = soft_maximum(gains, weights, temperature, jnp.asarray(size, gain.dtype))
-        (share,), _ = boltzmann(gains, weights, temperature)
+        gains, prior = gain.ravel(), Prior(weight.ravel(), jnp.asarray(size, gain.dtype))
+        growth = soft_value(gains, temperature, prior)
+        share = soft_policy(gains, temperature, prior).probability
         crowding = (share.reshape(size, n_actions).sum(1) ** 2).sum()
 
         chosen = _resample(draw, share, size)
@@ -109,5 +109,5 @@ def _resample(key: Array, share: Array, size: int) -> Array:
     A single offset for all strata would, under equal weights, give every particle the same action.
     """
     uniform = (jnp.arange(size) + jax.random.uniform(key, (size,), share.dtype)) / size
-    chosen = Urns.of(share[:, None, None]).draw(uniform[:, None], jnp.int32(0), 1, len(share))
+    chosen = InverseCDF.of(share[:, None, None]).draw(uniform[:, None], jnp.int32(0), 1, len(share))
     return jnp.maximum(chosen[:, 0], 0)

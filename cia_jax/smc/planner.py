@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ..bellman import Prior, soft_policy, soft_value
 from ..model import checks
-from ..model.memory import require_memory
+from ..model.memory import require_device_memory
 from ..numerics.records import record
-from ..numerics.softmax import boltzmann, soft_maximum
 from ..planning.solution import ConvergenceError, Status
 from . import particles as filtering
 from .simulator import Simulator
@@ -107,9 +107,10 @@ def plan(
     )
     runs = math.prod(shape) * n_actions
     each = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(simulator.start))
-    require_memory(
+    require_device_memory(
         runs * (particles * n_actions * (2 * each + 8 * dtype.itemsize) + horizon * 48),
         f"{runs:,} runs of {particles:,} particles, {n_actions:,} actions and horizon {horizon:,}",
+        simulator.start,
     )
     estimate, faults = _estimate(key, simulator, temperature, discount, horizon, particles)
     if throw and checks.is_known(faults):
@@ -166,9 +167,8 @@ def _estimate(
                 key, simulator, first, temperature, discount, horizon, size
             )
         )(jax.random.split(key, n_actions), jnp.arange(n_actions))
-        weights = [jnp.where(weight > 0, weight, 1)]
-        value = soft_maximum([runs.q], weights, temperature)
-        (policy,), _ = boltzmann([runs.q], weights, temperature)
+        value = soft_value(runs.q, temperature, Prior(weight))
+        policy = soft_policy(runs.q, temperature, Prior(weight)).probability
         estimate = Estimate(policy, runs.q, value, value / temperature, runs.effective_sample_size)
         at_start = filtering.fault(weight, checks.WEIGHT)
         faults = runs.faults.swapaxes(0, 1).at[0, :, -1].set(at_start)

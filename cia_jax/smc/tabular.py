@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..model import checks
-from ..model.drawing import Urns, next_states
+from ..model.inverse_cdf import InverseCDF
 from ..model.mdp import MDP
 from ..model.storage import Storage
 from ..numerics.records import record, static
-from ..planning.arguments import batch_shape, settings_of
-from ..planning.backup import Backup
-from ..planning.problem import Problem, Settings
+from ..planning.options import Options, batch_shape, options_of
+from ..planning.problem import Problem
+from ..planning.terms import terms_of
 
 
 @record
@@ -39,14 +39,16 @@ class Tabular:
         """
         first, stride, width = self.storage.find(state, action)
         uniform = jax.random.uniform(key, (1,), self.totals.dtype)
-        slot = first + stride * Urns(self.totals, self.widest).draw(uniform, first, stride, width)
+        slot = first + stride * InverseCDF(self.totals, self.widest).draw(
+            uniform, first, stride, width
+        )
         reward = self.reward[action, state]
         if self.outcome_reward is not None:
             reward += self.outcome_reward[slot[0]]
         n_actions, n_states = self.reward.shape
         exists = (state >= 0) & (state < n_states) & (action >= 0) & (action < n_actions)
         reward = jnp.where(exists, reward, jnp.nan)
-        return next_states(self.storage, slot)[0], reward, self.ends[slot[0]]
+        return self.storage.state_at(slot)[0], reward, self.ends[slot[0]]
 
     @jax.jit
     def action_prior(self, state: Array) -> Array:
@@ -64,32 +66,29 @@ class Tabular:
 def tabular(mdp: MDP, *, prior: str | None = None) -> Tabular:
     """A simulator of one model, with `prior` as for `solve` with the exact backup."""
     # The tables do not depend on the temperature, and 0 accepts probabilities however small.
-    settings = settings_of(mdp, temperature=0, horizon=1, backup="exact", prior=prior)
-    if shape := batch_shape(mdp, settings):
+    options = options_of(mdp, temperature=0, horizon=1, backup="exact", prior=prior)
+    if shape := batch_shape(mdp, options):
         raise ValueError(f"mdp has batch shape {shape}, but a simulator takes one: use jax.vmap")
-    return _tables(mdp, settings)
+    return _tables(mdp, options)
 
 
 @jax.jit
-def _tables(mdp: MDP, settings: Settings) -> Tabular:
-    problem = Problem.of(mdp, dataclasses.replace(settings, temperature=settings.temperature[None]))
-    backup, storage = Backup.of(problem), problem.storage
-    dynamics = backup.transitions
-    urns = Urns.of_outcomes(storage, dynamics.probability)
-    ends = mdp.terminal[next_states(storage, jnp.arange(len(urns.totals))[:, None])]
+def _tables(mdp: MDP, options: Options) -> Tabular:
+    problem = Problem.of(mdp, dataclasses.replace(options, temperature=options.temperature[None]))
+    terms, storage = terms_of(problem), problem.storage
+    dynamics = terms.dynamics
+    chances = InverseCDF.of_outcomes(storage, dynamics.probability)
+    ends = mdp.terminal[storage.slots()[1][:, None]]
     if dynamics.terminated is not None:
         ends |= storage.flatten(dynamics.terminated)
-    weight = (jnp.concatenate(backup.allowed) & ~backup.terminal).astype(urns.totals.dtype)
-    if backup.weight is not None:
-        weight *= jnp.concatenate(backup.weight)
-    if backup.count is not None:
-        weight /= backup.count
+    share, count = (1 if part is None else part for part in (terms.prior.weight, terms.prior.count))
+    weight = ((terms.allowed & ~terms.terminal).astype(terms.reward.dtype) * share / count).joined()
     return Tabular(
         storage,
-        urns.totals,
-        jnp.where(problem.arrays.valid, jnp.concatenate(backup.reward), jnp.nan)[..., 0],
-        None if backup.payoff is None else storage.flatten(backup.payoff)[:, 0],
+        chances.totals,
+        jnp.where(problem.valid, terms.reward.joined(), jnp.nan)[..., 0],
+        None if terms.payoff is None else storage.flatten(terms.payoff)[:, 0],
         ends[:, 0],
         weight[..., 0],
-        urns.widest,
+        chances.widest,
     )

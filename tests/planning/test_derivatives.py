@@ -181,8 +181,7 @@ def test_a_derivative_solve_that_fails_is_nan():
     # Sweeps cross the corridor within the budget, but nothing is allowed for the solve behind it.
     mdp = cia.examples.random_grid(13, 13)
     plan = cia.solve(mdp, discount=0.999)
-    method = dataclasses.replace(plan.settings.method, max_iterations=2)
-    starved = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, method=method))
+    starved = dataclasses.replace(plan, options=dataclasses.replace(plan.options, max_iterations=2))
     assert np.isnan(cia.occupancy(starved).state).all()
 
 

@@ -17,7 +17,7 @@ from .residual import MOST_COPIED
 _ROUNDING = 1e-6
 
 
-class Survey(NamedTuple):
+class Structure(NamedTuple):
     """Arrays `[L, S]` or `[L]`."""
 
     offset: Any
@@ -34,19 +34,19 @@ class Survey(NamedTuple):
     free_loops: Any
     """Some loop may cost nothing, at a temperature that is as good as 0."""
     patience: Any
-    """0 if the graph is a long band, on which sweeps have no hope, and otherwise NaN."""
+    """0 if the graph is a long band, on which iteration has no hope, and otherwise NaN."""
 
 
-def survey(
+def structure_of(
     exact: bool, can_rest: bool, tables: Tables, wanted: np.ndarray, may_probe: np.ndarray
-) -> Survey:
-    """Surveys the wanted lanes."""
+) -> Structure:
+    """The structure of the wanted lanes."""
     shape = len(wanted), tables.terminal.shape[-1]
     (value, tie), may_rest = np.zeros((2, *shape)), np.zeros(shape, bool)
     probing, solved, free_loops = np.zeros((3, len(wanted)), bool)
     patience = np.nan
     for graph in tables.graphs(wanted, exact):
-        lanes, undiscounted = graph.lanes, graph.of_states(tables.leak) == 0
+        lanes, undiscounted = graph.lanes, graph.of_states(tables.exit_probability) == 0
         resting = _resting(graph) & undiscounted if can_rest else np.zeros(graph.end, bool)
         start, exactly, toward = _shortest_ways(graph, np.flatnonzero(resting))
         dead = (start == -np.inf) & ~graph.is_terminal
@@ -74,7 +74,7 @@ def survey(
         if not solved[lanes].all() and sparse_lu.band_of(graph.tail, graph.next_state) is not None:
             patience = 0
     parts = split_float64(value, tables.temperature.dtype)
-    return Survey(*parts, tie, may_rest, probing, solved, free_loops, patience)
+    return Structure(*parts, tie, may_rest, probing, solved, free_loops, patience)
 
 
 def _shortest_ways(graph: Graph, resting: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -1,4 +1,4 @@
-"""Checking the arguments of `solve`."""
+"""The options of a plan, and their checks."""
 
 import dataclasses
 import math
@@ -8,19 +8,51 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ..model import checks
 from ..model.mdp import MDP
-from ..model.memory import require_memory
-from . import linear
-from .problem import Method, Settings
+from ..model.memory import require_device_memory
+from ..numerics.records import batched, record, static
 
-# Enough to cross any model several times, and for a small one to converge by sweeps alone.
+# Enough to cross any model several times, and for a small one to converge by backups alone.
 _LEAST_ITERATIONS = 100_000
 _MOST_ITERATIONS = 2**28
+# Iteration suits a discount of up to 0.999. Past that, a direct solve pays on larger models.
+_LEAST_EXIT_PROBABILITY = 0.00099
+_DENSE_STATES, _DENSE_STATES_IF_PATIENT = 160, 400
 
 
-def settings_of(
+@record
+class Options:
+    """The checked arguments of `solve`, and what follows from them. Static ones recompile."""
+
+    temperature: Array = batched(checks.WEIGHT)
+    discount: Array | None = batched(checks.FRACTION)
+    exit_probability: Any = batched(checks.FRACTION)
+    """`1 − discount`, taken before rounding: float32 holds 1 − 0.9999 to only four digits."""
+    risk: Array | None = batched(checks.FINITE)
+    terminal_value: Array | None = batched(checks.REWARD, 1)
+    step_reward: Array | None = batched(checks.REWARD, 3)
+    horizon: int | None = static()
+    backup: str = static()
+    prior: str = static()
+    tolerance: float | None = static()
+    max_iterations: int = static()
+    undiscounted: bool = static()
+    """Whether some member may have neither a horizon nor a discount."""
+    linear_solver: str = static()
+    """With no horizon: "dense", "sparse" or "iterative". See `linear`."""
+    linear_in_z: bool = static()
+    """Whether the backup is linear in `exp(V/β)`, and stays so whatever is differentiated."""
+
+    @property
+    def uses_host(self) -> bool:
+        """Whether a solve with no horizon may call SciPy."""
+        return self.undiscounted or self.linear_solver == "sparse"
+
+
+def options_of(
     mdp: MDP,
     *,
     temperature: Any = 1.0,
@@ -34,11 +66,11 @@ def settings_of(
     tolerance: float | None = None,
     max_iterations: int | None = None,
     **unknown: Any,
-) -> Settings:
+) -> Options:
     """The arguments as arrays of one float type, or a `ValueError` that says what is wrong."""
     _require_model(mdp)
     if unknown:
-        known_options = ", ".join(settings_of.__kwdefaults__ or ())
+        known_options = ", ".join(options_of.__kwdefaults__ or ())
         raise TypeError(f"there is no option {min(unknown)!r}; a plan's are {known_options}")
     if backup not in ("soft", "exact"):
         raise ValueError(f'backup is {backup!r}, but must be "soft" or "exact"')
@@ -60,18 +92,18 @@ def settings_of(
         per_state = checks.as_array("step_reward", step_reward).shape[-1:] == (1,)
         axes = {"step": horizon, **states, "action": 1 if per_state else mdp.n_actions}
         step_reward = array("step_reward", step_reward, checks.REWARD, axes)
-    leak, least_leak = None, 1.0
+    exits, least_exit = None, 1.0
     if discount is not None:
         exactly = checks.as_array("discount", discount)
         discount = array("discount", discount, checks.FRACTION, {})
         known = checks.is_known(exactly)
-        leak = (
+        exits = (
             checks.on_device(np.asarray(1 - np.asarray(exactly, float), dtype))
             if known
             else 1 - discount
         )
         if horizon is None:
-            least_leak = 1 - float(np.asarray(exactly).max(initial=0)) if known else 0.0
+            least_exit = 1 - float(np.asarray(exactly).max(initial=0)) if known else 0.0
         if backup == "exact" and horizon is None and known and (np.asarray(exactly) < 1).any():
             raise ValueError(
                 "the exact backup has no stationary form with a discount below 1: give a horizon,"
@@ -84,43 +116,40 @@ def settings_of(
     if max_iterations is None:
         max_iterations = max(_LEAST_ITERATIONS, 8 * mdp.n_states)
     max_iterations = min(checks.count("max_iterations", max_iterations, 1), _MOST_ITERATIONS)
-    settings = Settings(
+    options = Options(
         temperature=checks.checked("temperature", temperature, checks.WEIGHT, {}, dtype),
         discount=discount,
-        leak=leak,
+        exit_probability=exits,
         risk=array("risk", risk, checks.FINITE, {}),
         terminal_value=array("terminal_value", terminal_value, checks.REWARD, states),
         step_reward=step_reward,
-        method=Method(
-            backup=backup,
-            prior=_prior(mdp, backup, prior),
-            horizon=horizon,
-            undiscounted=least_leak == 0,
-            linear=linear.method_for(mdp, least_leak),
-            linear_in_z=least_leak == 0 and _is_linear(mdp, backup, exactly, temperature),
-            can_rest=mdp.can_rest,
-            tolerance=tolerance,
-            max_iterations=max_iterations,
-        ),
+        horizon=horizon,
+        backup=backup,
+        prior=_prior(mdp, backup, prior),
+        tolerance=tolerance,
+        max_iterations=max_iterations,
+        undiscounted=least_exit == 0,
+        linear_solver=_linear_solver(mdp, least_exit),
+        linear_in_z=least_exit == 0 and _is_linear(mdp, backup, exactly, temperature),
     )
-    if 0 in (shape := batch_shape(mdp, settings)):
+    if 0 in (shape := batch_shape(mdp, options)):
         raise ValueError(f"the batch is empty: its shape is {shape}")
-    return _refusing_faint(mdp, settings)
+    return _refusing_faint(mdp, options)
 
 
-def _refusing_faint(mdp: MDP, settings: Settings) -> Settings:
+def _refusing_faint(mdp: MDP, options: Options) -> Options:
     """The exact backup and risk weigh an outcome by an exponential, which can outgrow any rarity.
 
     At a temperature or a risk of 0 it matters only that the outcome is possible.
     """
-    exact = settings.method.backup == "exact"
-    tilt = settings.temperature if exact else settings.risk
+    exact = options.backup == "exact"
+    tilt = options.temperature if exact else options.risk
     if tilt is None or (checks.is_known(tilt) and not np.asarray(tilt).any()):
-        return settings
+        return options
     arrays = {"probability": (mdp.probability, list(dict(mdp.outcome_axes)))}
     if exact and mdp.given_initial is not None:
         arrays["initial"] = mdp.given_initial, ["state"]
-    temperature = settings.temperature
+    temperature = options.temperature
     for name, (x, axes) in arrays.items():
         if entry := checks.faint_entry(name, x, axes):
             what = "the exact backup" if exact else "risk"
@@ -128,38 +157,47 @@ def _refusing_faint(mdp: MDP, settings: Settings) -> Settings:
         if not checks.is_known(x):
             # Traced input cannot raise, and a NaN temperature marks the plan as invalid.
             temperature += jnp.where(checks.is_faint(x).any() & tilt.any(), jnp.nan, 0)
-    return dataclasses.replace(settings, temperature=temperature)
+    return dataclasses.replace(options, temperature=temperature)
 
 
-def batch_shape(mdp: MDP, settings: Settings) -> tuple[int, ...]:
+def batch_shape(mdp: MDP, options: Options) -> tuple[int, ...]:
     """The shape that all leading axes broadcast to."""
-    return checks.batch_shape(mdp.batch_shapes() | settings.batch_shapes())
+    return checks.batch_shape(checks.batch_shapes(mdp, options))
 
 
-def working_numbers(mdp: MDP, settings: Settings) -> int:
+def working_numbers(mdp: MDP, options: Options) -> int:
     """Roughly how many numbers one member's solve holds at once."""
-    horizon = settings.method.horizon
+    horizon = options.horizon
     return (mdp.n_states + 1) * (mdp.n_actions + 8 if horizon is None else horizon + 1)
 
 
 def require_room(
-    mdp: MDP, settings: Settings, numbers_each: int, what: str, batch: tuple[int, ...] | None = None
+    mdp: MDP, options: Options, numbers_each: int, what: str, batch: tuple[int, ...] | None = None
 ) -> None:
     """Raises `ValueError` unless every member can have this many numbers."""
-    members = math.prod(batch_shape(mdp, settings) if batch is None else batch)
-    horizon = settings.method.horizon
+    members = math.prod(batch_shape(mdp, options) if batch is None else batch)
+    horizon = options.horizon
     sizes = [f"{mdp.n_states:,} states"]
     sizes += [f"horizon {horizon:,}"] if horizon else []
     sizes += [f"a batch of {members:,}"] * (members > 1)
-    n_bytes = members * numbers_each * settings.temperature.dtype.itemsize
-    require_memory(n_bytes, f"{what} for {', '.join(sizes)}")
+    n_bytes = members * numbers_each * options.temperature.dtype.itemsize
+    require_device_memory(n_bytes, f"{what} for {', '.join(sizes)}", (mdp, options))
+
+
+def _linear_solver(mdp: MDP, least_exit: float) -> str:
+    """The method for a model in which each step ends the episode with at least this chance."""
+    patient = least_exit < _LEAST_EXIT_PROBABILITY
+    if mdp.schedule is not None:
+        return "sparse"
+    if mdp.n_states <= (_DENSE_STATES_IF_PATIENT if patient else _DENSE_STATES):
+        return "dense"
+    return "sparse" if patient else "iterative"
 
 
 def _is_linear(mdp: MDP, backup: str, discount: Any, temperature: Any) -> bool:
     if not checks.is_known((discount, temperature)):
         return False
-    certain = mdp.layout is not None and all(len(block) == 1 for block in mdp.layout.next_state)
-    certain = certain and checks.is_known(mdp.probability)
+    certain = mdp.storage.widest == 1 and checks.is_known(mdp.probability)
     warm = np.min(temperature, initial=1) > 1e-30
     return bool(warm and (np.asarray(discount) == 1).all() and (backup == "exact" or certain))
 
@@ -168,7 +206,7 @@ def _require_model(mdp: Any) -> None:
     if not isinstance(mdp, MDP):
         hint = ": pass its .mdp" if isinstance(getattr(mdp, "mdp", None), MDP) else ""
         raise ValueError(f"mdp must be an MDP, not {type(mdp).__name__}{hint}")
-    if mdp.layout is not None and mdp.layout.next_state[0].ndim != 3:
+    if mdp.is_stack:
         raise ValueError(
             "mdp is a stack of sparse models, each with its own index tables. Use jax.vmap over it,"
             " or give one model's arrays leading axes"

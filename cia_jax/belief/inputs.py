@@ -12,9 +12,9 @@ from jax import Array
 from ..model import checks
 from ..model.mdp import MDP
 from ..numerics.failure import repair
-from ..planning.arguments import settings_of
 from ..planning.lanes import over_lanes
-from ..planning.problem import Problem, Settings
+from ..planning.options import Options, options_of
+from ..planning.problem import Problem
 
 MISSING = -1
 
@@ -28,22 +28,13 @@ _OWN_AXES = {
 }
 
 
-def settings_for(mdp: MDP, others: tuple, **plan_options: Any) -> Settings:
-    """`settings_of`, in a float type that is wide enough for the other arrays too."""
-    settings = settings_of(mdp, **plan_options)
-    dtype = checks.float_type(settings.temperature, *others)
-    if dtype == settings.temperature.dtype:
-        return settings
-    return settings_of(dataclasses.replace(mdp, reward=mdp.reward.astype(dtype)), **plan_options)
-
-
-def distribution(name: str, x: Any, axes: dict[str, int], dtype: Any) -> Array:
-    """Probabilities along the last axis. As in a model, traced ones are used as given."""
-    probability = checks.checked(name, x, checks.WEIGHT, axes, dtype)
-    if not checks.is_known(x):
-        return probability
-    sums = np.asarray(x).sum(-1, dtype=np.float64)
-    return checks.normalised(name, x, sums, list(axes)[:-1], dtype, empty_ok=False)
+def options_for(mdp: MDP, others: tuple, **plan_options: Any) -> Options:
+    """`options_of`, in a float type that is wide enough for the other arrays too."""
+    options = options_of(mdp, **plan_options)
+    dtype = checks.float_type(options.temperature, *others)
+    if dtype == options.temperature.dtype:
+        return options
+    return options_of(dataclasses.replace(mdp, reward=mdp.reward.astype(dtype)), **plan_options)
 
 
 def sensor_of(sensor: Any, n_states: int, dtype: Any) -> Array:
@@ -54,7 +45,9 @@ def sensor_of(sensor: Any, n_states: int, dtype: Any) -> Array:
             f"sensor has shape {shape}, but must be [..., state, observation] with {n_states}"
             " states" + (". Transpose it with swapaxes(-2, -1)" if n_states in shape[-1:] else "")
         )
-    return distribution("sensor", sensor, {"state": n_states, "observation": shape[-1]}, dtype)
+    return checks.distribution(
+        "sensor", sensor, {"state": n_states, "observation": shape[-1]}, dtype
+    )
 
 
 def bracketed(infer: Callable, mdp: MDP, sensor: Array | None, throw: bool) -> Any:
@@ -124,20 +117,20 @@ def actions_between(actions: Any, n_actions: int, name: str, seen: Array) -> Arr
     return actions
 
 
-def batch_of(mdp: MDP, settings: Settings, tables: dict[str, Array]) -> tuple[int, ...]:
-    """The shape that the leading axes of the model, its settings and the named tables make."""
+def batch_of(mdp: MDP, options: Options, tables: dict[str, Array]) -> tuple[int, ...]:
+    """The shape that the leading axes of the model, its options and the named tables make."""
     shapes = {name: x.shape[: x.ndim - _OWN_AXES[name]] for name, x in tables.items()}
-    shape = checks.batch_shape(mdp.batch_shapes() | settings.batch_shapes() | shapes)
+    shape = checks.batch_shape(checks.batch_shapes(mdp, options) | shapes)
     if 0 in shape:
         raise ValueError(f"the batch is empty: its shape is {shape}")
     return shape
 
 
-def over_batch(kernel: Callable, mdp: MDP, settings: Settings, tables: dict[str, Array]) -> Any:
+def over_batch(kernel: Callable, mdp: MDP, options: Options, tables: dict[str, Array]) -> Any:
     """`kernel(problem, **tables)` over lanes, where the tables may add batch axes of their own."""
-    shape = batch_of(mdp, settings, tables)
-    temperature = jnp.broadcast_to(settings.temperature, shape)
-    problem = Problem.of(mdp, dataclasses.replace(settings, temperature=temperature))
+    shape = batch_of(mdp, options, tables)
+    temperature = jnp.broadcast_to(options.temperature, shape)
+    problem = Problem.of(mdp, dataclasses.replace(options, temperature=temperature))
     tables = {
         name: jnp.expand_dims(x, range(len(shape) + _OWN_AXES[name] - x.ndim))
         for name, x in tables.items()

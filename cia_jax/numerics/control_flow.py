@@ -1,0 +1,65 @@
+"""Branches and loops that suit `vmap` and accelerators.
+
+On an accelerator, the host must wait for the device to read the flag of a branch, or of a loop
+whose length depends on the data. That takes longer than most kernels.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .unstable import custom_vmap
+
+# On an accelerator, the iterations between two flags.
+_BLOCK = 32
+
+
+@custom_vmap
+def anywhere(flags: Array) -> Array:
+    """`any`, over `vmap`'s axes too, so that a `cond` on the result still skips a branch."""
+    return flags.any()
+
+
+anywhere.def_vmap(lambda size, mapped, flags: (anywhere(flags), False))
+
+
+def on_cpu() -> Array:
+    """Whether this is being compiled for a CPU. To XLA it is a constant."""
+    return lax.platform_dependent(cpu=lambda: True, default=lambda: False)
+
+
+def if_any(flags: Array, general: Callable, shortcut: Callable, *operands: Array) -> Array:
+    """`general(*operands)`. A CPU takes the shortcut, which must agree, if no flag is set."""
+    return lax.cond(anywhere(flags) | ~on_cpu(), general, shortcut, *operands)
+
+
+def iterated(step: Callable[[Array], Array], x: Array, count: Array | int) -> Array:
+    """`step` applied `count` times. A traced count must come from `in_blocks`."""
+
+    def run(x: Array, count: Array | int) -> Array:
+        return lax.fori_loop(0, count, jax.named_scope("iteration")(lambda _, x: step(x)), x)
+
+    if isinstance(count, int):
+        return run(x, count) if count else x
+    return lax.fori_loop(0, count // _block(), lambda _, x: run(x, _block()), x)
+
+
+def in_blocks(count: Array) -> Array:
+    """The count, rounded up to what `iterated` does between two flags."""
+    return -(-count // _block()) * _block()
+
+
+def _block() -> Array:
+    return jnp.where(on_cpu(), jnp.int32(1), jnp.int32(_BLOCK))
+
+
+def settle(update: Callable[[Array], Array], start: Array) -> Array:
+    """The fixed point of an update that only ever sets flags, or only ever clears them."""
+
+    def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        new = iterated(update, state[0], _block())
+        return new, anywhere(new != state[0])
+
+    return lax.while_loop(lambda state: state[1], advance, (start, jnp.array(True)))[0]

@@ -1,0 +1,74 @@
+"""Moving rows between kernels, whose lanes come last, and tables, whose lanes come first."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from . import unstable
+from .primitives import linear_map
+
+
+def flip(x: Array) -> Array:
+    """The transpose of the last two axes, as a copy of its own.
+
+    On a CPU, XLA would fuse it into its neighbours as a strided loop that runs ten times slower.
+    """
+    return _flip(x)[0] if min(x.shape[-2:]) >= 8 else x.mT
+
+
+_flip: Callable = unstable.primitive(
+    "flip",
+    lambda x: [x.mT],
+    lambda x: unstable.Trace(jnp.matrix_transpose, x).result_types,
+    lambda xs, axes: [flip(jnp.moveaxis(xs[0], axes[0], 0))],
+    lambda xs, tangents: (_flip(*xs), _flip(*tangents)),
+    lambda cotangents, _: _flip(unstable.as_array(cotangents[0])),
+    on_cpu=lambda x: [x.mT if x.size < 2**14 else unstable.row_major(unstable.row_major(x).mT)],
+)
+
+
+def blank_table(row: Any, steps: int) -> Array:
+    """A table `[L, steps, n]` for rows like this `[n, L]`."""
+    return jnp.zeros((row.shape[1], steps, row.shape[0]), row.dtype)
+
+
+def read_row(table: Array, step: Array) -> Array:
+    """`[n, L]` from `[L, steps, n]`."""
+    return flip(lax.dynamic_index_in_dim(table, step, 1, False, allow_negative_indices=False))
+
+
+def write_row(table: Array, row: Array, step: Array | int) -> Array:
+    """The table with a row `[n, L]` filled in, in place. Derivatives need that row to be blank.
+
+    Stacking the rows and transposing them afterwards would cost as much as a whole backward pass.
+    """
+    return linear_map(_written, _taken, jnp.int32(step), (table, flip(row)))
+
+
+def _written(step: Array, operands: tuple[Array, Array]) -> Array:
+    return _updated(*operands, step)
+
+
+def _taken(step: Array, table: Array) -> tuple[Array, Array]:
+    return table, _sliced(table, step)
+
+
+@unstable.custom_vmap
+def _updated(table: Array, row: Array, step: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(
+        table, row, step, table.ndim - 2, allow_negative_indices=False
+    )
+
+
+@unstable.custom_vmap
+def _sliced(table: Array, step: Array) -> Array:
+    return lax.dynamic_index_in_dim(
+        table, step, table.ndim - 2, False, allow_negative_indices=False
+    )
+
+
+# JAX's own rules would turn these into a scatter and a gather.
+_updated.def_vmap(lambda size, mapped, *operands: (_updated(*operands), True))
+_sliced.def_vmap(lambda size, mapped, *operands: (_sliced(*operands), True))

@@ -1,0 +1,146 @@
+"""Every use of a JAX API that is experimental or low-level, so that a new JAX breaks one file."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.custom_batching import custom_vmap as custom_vmap
+from jax.custom_derivatives import SymbolicZero
+from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.interpreters import ad, batching, mlir
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is being traced by a JAX transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_staging() -> bool:
+    """Whether this is inside a `jit` or a loop, where even constants give traced results."""
+    return is_traced(jax.device_put(0))
+
+
+def primitive(
+    name: str,
+    run: Callable,
+    types: Callable,
+    batch: Callable,
+    jvp: Callable | None = None,
+    transpose: Callable | None = None,
+    *,
+    on_cpu: Callable | None = None,
+    cacheable: bool = True,
+) -> Callable[..., list[Array]]:
+    """A function from arrays and static keywords to a list of arrays, with its own rules.
+
+    Args:
+        name: what jaxprs call it.
+        run: computes it, in JAX.
+        types: gives the types of its results from those of its arguments.
+        batch: its rule for `vmap`, from `(arrays, mapped axes)` to results mapped on axis 0.
+        jvp: from `(arrays, tangents)` to `(results, tangents)`.
+        transpose: from `(cotangents, *arrays)` to a cotangent or None for each array.
+        on_cpu: stands in for `run` there.
+        cacheable: whether calls with equal types and keywords may share their lowering.
+    """
+
+    def batched(axis: Any, arrays: Sequence, axes: Sequence, **static: Any) -> tuple[list, list]:
+        mapped = any(at is not None for at in axes)
+        results = batch(arrays, axes, **static) if mapped else new.bind(*arrays, **static)
+        return results, [0 if mapped else None] * len(results)
+
+    # Importing the class from `jax.extend` adds settings to the key of every `jit`. If that came
+    # while a user's function was first being traced, its second call would compile again.
+    new: Any = type(jax.lax.add_p)(name)
+    new.multiple_results = True
+    new.def_impl(run)
+    new.def_abstract_eval(types)
+    mlir.register_lowering(new, mlir.lower_fun(run), cacheable=cacheable)
+    if on_cpu is not None:
+        mlir.register_lowering(new, mlir.lower_fun(on_cpu), "cpu")
+    batching.fancy_primitive_batchers[new] = batched
+    if jvp is not None:
+        ad.primitive_jvps[new] = jvp
+    if transpose is not None:
+        ad.primitive_transposes[new] = transpose
+    return new.bind
+
+
+def is_zero(tangent: Any) -> bool:
+    """Whether JAX has marked this tangent as known to be zero."""
+    return isinstance(tangent, ad.Zero | SymbolicZero)
+
+
+def zero_tangent(x: Array) -> Any:
+    """That mark, for `x`."""
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+def as_array(tangent: Any) -> Array:
+    """A tangent, with real zeros in place of the mark."""
+    return ad.instantiate_zeros(tangent)
+
+
+def unknown_type(x: Any) -> Any:
+    """In a rule for transposing: the type of `x` if its cotangent is wanted, and otherwise None."""
+    return x.aval if ad.is_undefined_primal(x) else None
+
+
+def mapped_first(x: Array, axis: int | None, like: Array, its_axis: int) -> Array:
+    """`x` with its mapped axis first. If it has none it gets one, as long as that of `like`."""
+    spread = jax.typeof(like).sharding.spec[its_axis]
+    return batching.bdim_at_front(x, axis, like.shape[its_axis], spread)
+
+
+def row_major(x: Array) -> Array:
+    """`x`, which XLA must store with its last axis varying fastest."""
+    return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
+
+
+def call_on_buffers(function: Callable, like: Any, arguments: Any) -> Any:
+    """Has `function(results, arguments)` fill in results, through NumPy views of CPU buffers."""
+
+    def run(_: Any, *buffers: Any) -> None:
+        function(*jax.tree.map(np.asarray, buffers))
+
+    return buffer_callback(run, like, vmap_method="sequential")(arguments)
+
+
+class Trace:
+    """What a function does to arguments of given types."""
+
+    def __init__(self, function: Callable, *arguments: Any) -> None:
+        self._jaxpr, self.result = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        self.constants, self.result_types = self._jaxpr.consts, self._jaxpr.out_avals
+
+    # JAX reuses the jaxpr of a function that it has seen, and can then reuse its lowering too.
+    def __hash__(self) -> int:
+        return id(self._jaxpr)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Trace) and self._jaxpr is other._jaxpr
+
+    def run(self, constants: Sequence, leaves: Sequence) -> list[Array]:
+        """The leaves of the result. `constants` stand for the arrays that it closed over."""
+        return jax.core.eval_jaxpr(self._jaxpr, constants, *leaves)  # type: ignore[arg-type]
+
+    def fingerprint(self) -> tuple[Hashable, Any]:
+        """Equal for traces that compute the same thing. Only its first part can be hashed."""
+        jaxpr: Any = self._jaxpr
+        numbers: dict[Any, int] = {}
+
+        def name(atom: Any) -> Hashable:
+            if hasattr(atom, "val"):  # A literal.
+                return atom.aval, np.asarray(atom.val).tobytes()
+            return atom.aval, numbers.setdefault(atom, len(numbers))
+
+        inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
+        # Inner jaxprs compare by identity. `jit` reuses them, and a miss only costs a compilation.
+        equations = tuple(
+            (e.primitive, tuple(e.params.items()), *map(name, [*e.invars, *e.outvars]))
+            for e in jaxpr.eqns
+        )
+        return inputs, (equations, *map(name, jaxpr.outvars), jax.tree.structure(self.result))
