@@ -13,9 +13,7 @@ from .forward.sampling import sample_posterior as sample_posterior
 from .forward.sweeps import Sweep as Sweep
 from .forward.sweeps import sweep as sweep
 from .io.choices import read_choices as read_choices
-from .io.grid import Grid as Grid
 from .io.gym import from_gymnasium as from_gymnasium
-from .io.labelled import LabelledMDP as LabelledMDP
 from .io.matrices import from_mdptoolbox as from_mdptoolbox
 from .io.matrices import from_quantecon as from_quantecon
 from .io.matrices import from_scipy as from_scipy
@@ -34,6 +32,8 @@ from .learning.fitting import fit_reward as fit_reward
 from .learning.fitting import fit_temperature as fit_temperature
 from .learning.likelihood import log_likelihood as log_likelihood
 from .learning.summary import Summary as Summary
+from .model.grid import Grid as Grid
+from .model.labelled import LabelledMDP as LabelledMDP
 from .model.mdp import MDP as MDP
 from .planning.plan import Plan as Plan
 from .planning.solution import ConvergenceError as ConvergenceError

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..io.text import printable
+from ..model.names import printable
 from . import process
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import cia_jax as cia
 
 from ..io.choices import CHOICES, Choices, choices_in
 from ..io.delimited import read_table
-from ..io.text import quoted
 from ..learning.counts import ImpossibleChoiceError
+from ..model.names import quoted
 from . import outputs, parsing, terminal
 from .options import Fit
 from .problem import Problem

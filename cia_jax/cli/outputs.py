@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..io.text import printable
+from ..model.names import printable
 from . import process, terminal
 from .options import Options
 

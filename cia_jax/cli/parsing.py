@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from ..io.text import quoted
 from ..model.memory import require_memory
+from ..model.names import quoted
 
 
 def temperatures(text: str) -> np.ndarray:

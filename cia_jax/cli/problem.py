@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..io.labelled import LabelledMDP
-from ..io.text import listed
+from ..model.labelled import LabelledMDP
 from ..model.mdp import MDP
+from ..model.names import listed
 from . import parsing, sources, terminal
 from .options import Options
 

@@ -5,7 +5,7 @@ import numpy as np
 
 import cia_jax as cia
 
-from ..io.grid import Grid
+from ..model.grid import Grid
 from . import outputs, terminal
 from .options import Simulate
 from .problem import Problem

@@ -11,9 +11,9 @@ import numpy as np
 import cia_jax as cia
 
 from ..examples import bus_engine, gambles, grids
-from ..io.grid import GOAL, HAZARD, Grid
-from ..io.labelled import LabelledMDP
-from ..io.text import quoted
+from ..model.grid import GOAL, HAZARD, Grid
+from ..model.labelled import LabelledMDP
+from ..model.names import quoted
 from . import parsing
 from .options import Options
 

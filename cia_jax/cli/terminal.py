@@ -14,7 +14,7 @@ from rich.progress import Progress, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from ..io.text import printable
+from ..model.names import printable
 
 MOST_ROWS = 24
 SECONDS_BETWEEN_LINES = 5

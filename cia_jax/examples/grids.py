@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from ..io.grid import GOAL, START, Grid
+from ..model.grid import GOAL, START, Grid
 from ..model.mdp import MDP
 
 GRIDWORLD = Grid.from_picture(

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from ..learning.demonstrations import Demonstrations
+from ..model.labelled import LabelledMDP
+from ..model.names import listed, quoted
 from .delimited import Schema, TableSource, read_table
-from .labelled import LabelledMDP
 from .table import Table
-from .text import listed, quoted
 
 CHOICES = Schema(
     required=("state", "action"),

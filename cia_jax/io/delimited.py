@@ -14,9 +14,10 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
+from ..model.names import canonical, listed, name_key, quoted
 from .numbers import decimal_marks
 from .table import Table
-from .text import canonical, listed, name_key, quoted, read_lines
+from .text import read_lines
 
 TableSource: TypeAlias = str | Path | pd.DataFrame
 

@@ -7,9 +7,9 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.toy_text import FrozenLakeEnv
 
+from ..model.grid import FREE, Grid, Move
+from ..model.labelled import LabelledMDP
 from ..model.mdp import MDP
-from .grid import FREE, Grid, Move
-from .labelled import LabelledMDP
 
 _LAKE_MOVES = (Move("left", 0, -1), Move("down", 1, 0), Move("right", 0, 1), Move("up", -1, 0))
 

@@ -5,10 +5,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from ..model.grid import EIGHT_MOVES, FREE, WALL, Grid
+from ..model.labelled import LabelledMDP
 from ..model.mdp import MDP
-from .grid import EIGHT_MOVES, FREE, WALL, Grid
-from .labelled import LabelledMDP
-from .text import quoted, read_lines
+from ..model.names import quoted
+from .text import read_lines
 
 # Ground and swamp can be walked on. Out of bounds, trees and water cannot.
 _PASSABLE, _BLOCKED = ".GS", "@OTW"

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ..model.labelled import LabelledMDP
 from ..model.mdp import MDP
 from ..model.memory import require_memory
-from .labelled import LabelledMDP
-from .text import listed
+from ..model.names import listed
 
 _ABOUT = ("state_labels", "action_labels", "features", "feature_names")
 

@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ..model.names import name_key
 from .numbers import unambiguous
-from .text import defuse, name_key
+from .text import defuse
 
 _LABELS = ("state", "action", "nextstate", "episode", "task")
 _scratch_folders: set[Path] = set()

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from ..model.labelled import LabelledMDP
 from ..model.memory import require_memory
-from .labelled import LabelledMDP
 from .steps import at_step
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..model.labelled import LabelledMDP
 from ..model.mdp import MDP
-from .labelled import LabelledMDP
-from .network import Network
+from ..model.names import quoted
+from ..model.network import Network
 from .slots import assign_slots
-from .text import quoted
 
 
 def route_model(

@@ -6,8 +6,9 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 import pandas as pd
 
+from ..model.names import canonical, quoted
 from .numbers import parse_number
-from .text import canonical, quoted, undefuse
+from .text import undefuse
 
 _FLAGS = dict.fromkeys(["1", "1.0", "1,0", "true", "t", "yes", "y"], True) | dict.fromkeys(
     ["0", "0.0", "0,0", "false", "f", "no", "n", ""], False

@@ -1,15 +1,12 @@
-"""Users' text on its way in and out: it is never markup, a formula or a terminal command."""
+"""Text in files: reading it, and writing cells that a spreadsheet will not run as formulas."""
 
 import re
-import unicodedata
-from collections.abc import Iterable
 from pathlib import Path
 
 # Spreadsheets run a cell that starts with one of these, unless an apostrophe comes first. Labels
 # that already start with apostrophes gain one more, so that reading undoes writing exactly.
 _FORMULA = re.compile(r"'*\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
-_UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
 
 def defuse(text: str) -> str:
@@ -20,41 +17,6 @@ def defuse(text: str) -> str:
 def undefuse(cell: str) -> str:
     """The inverse of `defuse`."""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
-
-
-def canonical(label: object) -> str:
-    """The text by which labels are compared: equal for labels that look the same."""
-    if isinstance(label, float) and label.is_integer():
-        label = int(label)  # One missing value turns a data frame's integers into floats.
-    if isinstance(label, tuple):
-        label = f"({', '.join(map(canonical, label))})"  # NumPy's numbers would show their type.
-    return unicodedata.normalize("NFC", str(label)).strip()
-
-
-def name_key(name: object) -> str:
-    """The text by which column names are compared: `Next State` is `next_state`."""
-    return re.sub(r"[\s_-]+", "", canonical(name).casefold())
-
-
-def printable(label: object) -> str:
-    """The label with its control characters spelled out."""
-    text = str(label)
-    if text.isprintable():
-        return text
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _UNPRINTABLE else c for c in text)
-
-
-def quoted(label: object, width: int = 60) -> str:
-    """A label as a message shows it."""
-    text = printable(label)
-    return f"'{text[:width]}…'" if len(text) > width else f"'{text}'"
-
-
-def listed(labels: Iterable[object], most: int = 8) -> str:
-    """The first few labels, and how many more there are."""
-    labels = list(labels)
-    shown = ", ".join(quoted(label) for label in labels[:most]) or "none"
-    return shown if len(labels) <= most else f"{shown} and {len(labels) - most:,} more"
 
 
 def read_lines(path: str | Path) -> list[str]:

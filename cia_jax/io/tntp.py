@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .labelled import LabelledMDP
+from ..model.labelled import LabelledMDP
+from ..model.names import listed, name_key, quoted
 from .routes import route_model
 from .table import Table
-from .text import listed, name_key, quoted, read_lines
+from .text import read_lines
 
 # The format fixes the order of the columns. The names that files give them vary.
 _ATTRIBUTES = ("capacity", "length", "free_flow_time", "b", "power", "speed", "toll", "link_type")

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..model.checks import ROW_TOLERANCE
+from ..model.labelled import LabelledMDP
 from ..model.mdp import MDP
+from ..model.names import canonical, listed, quoted
 from .delimited import Schema, TableSource, read_table
-from .labelled import LabelledMDP
 from .slots import assign_slots
 from .table import Coded, Table, merge_labels
-from .text import canonical, listed, quoted
 
 TRANSITIONS = Schema(
     required=("state", "action", "next_state"),

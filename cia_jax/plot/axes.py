@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from ..io.text import printable
+from ..model.names import printable
 
 Panels = Sequence[Axes] | np.ndarray
 Labels = Sequence[Any] | np.ndarray

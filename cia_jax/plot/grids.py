@@ -11,7 +11,7 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
 from .. import occupancy, posterior
-from ..io.grid import GOAL, HAZARD, START, Grid
+from ..model.grid import GOAL, HAZARD, START, Grid
 from .axes import Labels, Panels, label_ticks, panel, panels, tidy
 from .members import members, require_single
 

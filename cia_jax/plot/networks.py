@@ -8,8 +8,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import LinearSegmentedColormap, PowerNorm
 
 from .. import occupancy
-from ..io.labelled import LabelledMDP
-from ..io.network import Network
+from ..model.labelled import LabelledMDP
+from ..model.network import Network
 from .axes import Panels, literal, panels
 from .members import members
 

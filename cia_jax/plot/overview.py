@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..io.grid import Grid
-from ..io.labelled import LabelledMDP
-from ..io.network import Network
+from ..model.grid import Grid
+from ..model.labelled import LabelledMDP
+from ..model.network import Network
 from . import grids, networks, states
 from .axes import Panels, panels
 

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from ..io.labelled import LabelledMDP
+from ..model.labelled import LabelledMDP
 from .axes import Panels, label_ticks, panel, panels, tidy
 from .members import members
 

@@ -10,10 +10,10 @@ import numpy as np
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from ..model.mdp import MDP
 from .grid import Grid
+from .mdp import MDP
+from .names import canonical, listed, name_key, quoted
 from .network import Network
-from .text import canonical, listed, name_key, quoted
 
 _CELL = re.compile(r"^\(?(\d+), *(\d+)\)?$")
 

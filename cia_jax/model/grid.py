@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from ..model.checks import kept_possible
-from ..model.mdp import MDP
-from ..model.memory import require_memory
-from .text import quoted
+from .checks import kept_possible
+from .mdp import MDP
+from .memory import require_memory
+from .names import quoted
 
 
 class Move(NamedTuple):
