@@ -26,10 +26,10 @@ from .io.routes import from_networkx as from_networkx
 from .io.tntp import read_tntp as read_tntp
 from .io.transitions import read_transitions as read_transitions
 from .learning.demonstrations import Demonstrations as Demonstrations
+from .learning.estimation import fit_model as fit_model
+from .learning.estimation import fit_reward as fit_reward
+from .learning.estimation import fit_temperature as fit_temperature
 from .learning.fit import Fit as Fit
-from .learning.fitting import fit_model as fit_model
-from .learning.fitting import fit_reward as fit_reward
-from .learning.fitting import fit_temperature as fit_temperature
 from .learning.likelihood import log_likelihood as log_likelihood
 from .learning.summary import Summary as Summary
 from .model.grid import Grid as Grid

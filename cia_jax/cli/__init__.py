@@ -13,7 +13,7 @@ from ..model.names import printable
 from . import process
 
 if TYPE_CHECKING:
-    from .options import Options
+    from .flags import Flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,29 +31,30 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parse_and_run(arguments: list[str]) -> int:
     import typer
 
-    from .options import Options, app
+    from .flags import Flags, app
 
     try:
         parsed = app(arguments, prog_name="cia-jax", standalone_mode=False)
     except typer.TyperException as error:
         _say("error", error.format_message())
         return 2
-    # Help and --version give an exit status instead of options.
-    return _run(parsed) if isinstance(parsed, Options) else parsed
+    # Help and --version give an exit status instead of flags.
+    return _run(parsed) if isinstance(parsed, Flags) else parsed
 
 
-def _run(options: "Options") -> int:
+def _run(flags: "Flags") -> int:
     try:
         import jax
 
         from .. import ConvergenceError
 
-        command = importlib.import_module(f".{type(options).__name__.lower()}", __name__)
-        with warnings.catch_warnings(), jax.enable_x64(options.float64 or jax.enable_x64.value):
+        name = type(flags).__name__.removesuffix("Flags").lower()
+        command = importlib.import_module(f".{name}_command", __name__)
+        with warnings.catch_warnings(), jax.enable_x64(flags.float64 or jax.enable_x64.value):
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             try:
-                command.run(options)
+                command.run(flags)
             except (ValueError, ConvergenceError, jax.errors.JaxRuntimeError) as error:
                 _say("error", error)
                 return 1

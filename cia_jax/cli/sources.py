@@ -10,12 +10,12 @@ import numpy as np
 
 import cia_jax as cia
 
-from ..examples import bus_engine, gambles, grids
+from ..examples import bus_engine, gambles, gridworlds
 from ..model.grid import GOAL, HAZARD, Grid
 from ..model.labelled import LabelledMDP
 from ..model.names import quoted
 from . import parsing
-from .options import Options
+from .flags import Flags
 
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _GYMNASIUM_ID = re.compile(r"([\w.]+:)?([\w-]+/)?[\w.-]+-v\d+")
@@ -35,12 +35,12 @@ class Source(NamedTuple):
     steps: int | None = None
 
 
-def load(options: Options) -> Source:
-    name, path = options.model, Path(options.model)
+def load(flags: Flags) -> Source:
+    name, path = flags.model, Path(flags.model)
     if example := _example(name):
         return example._replace(model=replace(example.model, numbered=True))
     if path.is_file():
-        return _read(path, options)
+        return _read(path, flags)
     if path.exists():
         raise ValueError(f"{name} is not a regular file")
     if _GYMNASIUM_ID.fullmatch(name):
@@ -55,12 +55,12 @@ def load(options: Options) -> Source:
 
 def _example(name: str) -> Source | None:
     if size := re.fullmatch(r"grid:(\d+)x(\d+)", name):
-        layout = grids.corner_to_corner(int(size[1]), int(size[2]))
+        layout = gridworlds.corner_to_corner(int(size[1]), int(size[2]))
         return _grid(layout, {"step": -1.0})._replace(horizon=2 * sum(layout.shape))
     return _EXAMPLES[name]() if name in _EXAMPLES else None
 
 
-def _read(path: Path, options: Options) -> Source:
+def _read(path: Path, flags: Flags) -> Source:
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return Source(cia.read_npz(path))
@@ -72,10 +72,10 @@ def _read(path: Path, options: Options) -> Source:
         raise ValueError(f"{path} is a workbook; save the sheet as CSV UTF-8")
     model = cia.read_transitions(
         path,
-        goal=options.goal,
-        columns=parsing.columns(options.columns, "--columns"),
-        decimal=options.decimal,
-        encoding=options.encoding,
+        goal=flags.goal,
+        columns=parsing.columns(flags.columns, "--columns"),
+        decimal=flags.decimal,
+        encoding=flags.encoding,
     )
     return Source(model)
 
@@ -94,7 +94,7 @@ def _grid(layout: Grid, weights: Mapping[str, float]) -> Source:
 
 
 def _gridworld() -> Source:
-    return _grid(grids.GRIDWORLD, grids.GRIDWORLD_REWARDS)._replace(horizon=140)
+    return _grid(gridworlds.GRIDWORLD, gridworlds.GRIDWORLD_REWARDS)._replace(horizon=140)
 
 
 def _gamble() -> Source:

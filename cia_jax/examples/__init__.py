@@ -2,7 +2,7 @@
 
 from .bus_engine import BUS_FEATURES, bus, bus_features
 from .gambles import gamble
-from .grids import GRIDWORLD, from_picture, grid, gridworld, random_grid
+from .gridworlds import GRIDWORLD, from_picture, grid, gridworld, random_grid
 from .random_models import random_mdp
 
 __all__ = [

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from .objective import Objective, Point
-from .outcome import nats
 from .sensitivity import Sensitivity
+from .verdict import nats
 
 _MEMORY = 30
 _WINDOW = 20

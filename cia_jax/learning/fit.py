@@ -9,8 +9,8 @@ import numpy as np
 from ..planning.plan import Plan
 from .geometry import Geometry, diagonalised
 from .objective import Objective, Point
-from .outcome import Outcome, Verdict
 from .summary import Summary, sparsest, written
+from .verdict import Ending, Verdict
 
 _KINDS = ("hessian", "bhhh", "sandwich")
 _MOST_NOTES = 8
@@ -27,13 +27,13 @@ class Fit:
         history: the log-likelihood at the start and after each iteration.
     """
 
-    def __init__(self, objective: Objective, outcome: Outcome, history: list[float]) -> None:
-        self._objective, self._outcome = objective, outcome
+    def __init__(self, objective: Objective, ending: Ending, history: list[float]) -> None:
+        self._objective, self._ending = objective, ending
         parameters = objective.parameters
-        self._estimate = parameters.values(outcome.point.x.ravel())
+        self._estimate = parameters.values(ending.point.x.ravel())
         self.params: Any = parameters.on_device(self._estimate)
-        self.log_likelihood = float(outcome.point.log_likelihood.sum())
-        self.converged = all(verdict is Verdict.CONVERGED for verdict in outcome.verdicts)
+        self.log_likelihood = float(ending.point.log_likelihood.sum())
+        self.converged = all(verdict is Verdict.CONVERGED for verdict in ending.verdicts)
         self.names = parameters.names
         self.history = np.array(history)
         self.message = "converged" if self.converged else "; ".join(self._failures())
@@ -41,7 +41,7 @@ class Fit:
     @functools.cached_property
     def plan(self) -> Plan:
         """The plan at the estimate."""
-        return self._objective.plan(self._outcome.point.x)
+        return self._objective.plan(self._ending.point.x)
 
     def standard_errors(self, kind: str = "hessian") -> Any:
         """Shaped like `params`, and infinite where the data do not pin a parameter down.
@@ -55,7 +55,7 @@ class Fit:
         """Named estimates, standard errors of the given kind, intervals, and what to beware of."""
         if not 0 < level < 1:
             raise ValueError(f"level is {level}, but must be between 0 and 1")
-        errors, centre = self._errors(kind), self._outcome.point.x.ravel()
+        errors, centre = self._errors(kind), self._ending.point.x.ravel()
         reach = statistics.NormalDist().inv_cdf((1 + level) / 2) * errors
         with np.errstate(over="ignore"):
             lower, upper = map(self._objective.parameters.values, (centre - reach, centre + reach))
@@ -85,7 +85,7 @@ class Fit:
 
     @functools.cached_property
     def _point(self) -> Point:
-        point = self._outcome.point
+        point = self._ending.point
         return self._objective.curvature(point.x) if point.hessian is None else point
 
     @functools.cached_property
@@ -106,7 +106,7 @@ class Fit:
             covariance = covariance @ self._outer_product(clustered=True) @ covariance
         errors = np.sqrt(np.maximum(np.diagonal(covariance, 0, 1, 2), 0))
 
-        unbounded = np.array([verdict is Verdict.UNBOUNDED for verdict in self._outcome.verdicts])
+        unbounded = np.array([verdict is Verdict.UNBOUNDED for verdict in self._ending.verdicts])
         loose = (self._escape != 0) & unbounded[:, None]
         sizes = np.abs(axes * shape.scale[..., None])
         loose |= ((sizes > 5e-3 * sizes.max(1, keepdims=True)) & ~sound[:, None]).any(2)
@@ -129,14 +129,14 @@ class Fit:
 
     @functools.cached_property
     def _escape(self) -> np.ndarray:
-        """The outcome's direction of escape, without its negligible terms."""
-        escape, measured = self._outcome.escape, self._outcome.point.hessian is not None
+        """The search's direction of escape, without its negligible terms."""
+        escape, measured = self._ending.escape, self._ending.point.hessian is not None
         sizes = np.abs(escape) * (self._geometry.scale if measured else 1)
         return np.where(sizes > 0.02 * sizes.max(1, keepdims=True), escape, 0)
 
     def _failures(self) -> list[str]:
-        failures, names = [], np.reshape(self.names, self._outcome.point.x.shape)
-        for block, verdict in enumerate(self._outcome.verdicts):
+        failures, names = [], np.reshape(self.names, self._ending.point.x.shape)
+        for block, verdict in enumerate(self._ending.verdicts):
             if verdict is Verdict.UNBOUNDED:
                 direction = written(self._escape[block], names[block], signed=True)
                 failures.append(f"{verdict.value} {direction}")

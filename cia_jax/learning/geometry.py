@@ -26,15 +26,19 @@ class Geometry(NamedTuple):
     @classmethod
     def at(cls, objective: Objective, point: Point) -> Self:
         """From a point with second derivatives."""
-        assert point.scores is not None and point.swing is not None and point.hessian is not None
+        assert point.scores is not None and point.hessian is not None
+        assert point.value_jacobian is not None
         # Every action counts, however unlikely: a probability near 0 is not a flat direction.
         visits = objective.counts.times.sum(1)
         share = visits / np.maximum(objective.by_block(visits), 1e-300)[objective.block]
         weight = share[:, None] / (1 - point.log_policy) ** 2
         metric = objective.gram(point.scores, weight)
-        # A score is a difference of two swings, and is rounding if it is this small beside them.
-        swings = objective.gram(np.nan_to_num(point.swing)[:, None], weight.sum(1, keepdims=True))
-        rounding = 2 * objective.eps**0.95 * np.sqrt(np.diagonal(swings, 0, 1, 2))
+        # A score is a difference of two rows of the value Jacobian, and is rounding if it is this
+        # small beside them.
+        squares = objective.gram(
+            np.nan_to_num(point.value_jacobian)[:, None], weight.sum(1, keepdims=True)
+        )
+        rounding = 2 * objective.eps**0.95 * np.sqrt(np.diagonal(squares, 0, 1, 2))
         resolution = max(1e-6, 300 * objective.eps)
         scale = np.maximum(np.sqrt(np.diagonal(metric, 0, 1, 2)), rounding / resolution)
         scale = np.where(scale > 0, scale, 1)

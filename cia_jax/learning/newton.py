@@ -6,12 +6,12 @@ import numpy as np
 
 from .geometry import Geometry
 from .objective import Objective, Point
-from .outcome import Outcome, Verdict, judge, nats, near
+from .verdict import Ending, Verdict, judge, nats, near
 
 
 def newton(
     objective: Objective, point: Point, max_iterations: int, report: Callable[[Point], None]
-) -> Outcome:
+) -> Ending:
     """Minimises from a feasible point with second derivatives. Each block has its own region."""
     unit, enough = nats(objective), near(objective)
     radius, stride = np.ones(objective.n_blocks), np.zeros_like(point.x)
@@ -50,7 +50,7 @@ def _merge(objective: Objective, accepted: np.ndarray, new: Point, old: Point) -
         return new if accepted.all() else old
     merged = {}
     for name in Point._fields:
-        by_situation = name in ("log_policy", "scores", "swing")
+        by_situation = name in ("log_policy", "scores", "value_jacobian")
         chosen = accepted[objective.block] if by_situation else accepted
         merged[name] = np.where(chosen, getattr(new, name).T, getattr(old, name).T).T
     return Point(**merged)

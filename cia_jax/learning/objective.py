@@ -39,7 +39,7 @@ class Point(NamedTuple):
     """`[B, n, n]`."""
     scores: np.ndarray | None = None
     """`[R, A, n]`: the derivatives of `log_policy` in the parameters of its block."""
-    swing: np.ndarray | None = None
+    value_jacobian: np.ndarray | None = None
     """`[R, n]`: the derivatives of value over temperature. Scores are differences of these."""
 
 
@@ -130,7 +130,7 @@ class Objective:
         require_memory(n_bytes, f"the curvature in {n:,} parameters")
         seeds = np.tile(np.eye(n, dtype=vector.dtype), len(x))
         results, tangents = jax.tree.map(fetched, _curvature(self.traceable(), vector, seeds))
-        hessian, scores, swing = (tangent.astype(float) for tangent in tangents)
+        hessian, scores, value_jacobian = (tangent.astype(float) for tangent in tangents)
         point, hessian = self._point(x, *results), hessian.reshape(-1, n, n)
         scores = np.where(np.isfinite(point.log_policy)[..., None], scores, 0)
         sound = np.isfinite(hessian).all((1, 2)) & (
@@ -140,7 +140,7 @@ class Objective:
             loss=np.where(sound, point.loss, np.inf),
             hessian=(np.nan_to_num(hessian) / 2) + (np.nan_to_num(hessian.mT) / 2),
             scores=scores,
-            swing=swing,
+            value_jacobian=value_jacobian,
         )
 
     def _point(self, x: np.ndarray, gradient: Any, log_policy: Any, _: Any, cost: Any) -> Point:

@@ -11,7 +11,7 @@ from . import descent
 from .likelihood import require_allowed
 from .newton import newton
 from .objective import Objective, Point
-from .outcome import Outcome, Verdict, judge, judge_by_gradients
+from .verdict import Ending, Verdict, judge, judge_by_gradients
 
 # Newton's method costs two linear solves a parameter in each iteration, and L-BFGS one in all.
 NEWTON_PARAMETERS = 24
@@ -26,7 +26,7 @@ def search(
     optimizer: Any,
     max_iterations: int | None,
     report: Callable[[Point], None],
-) -> Outcome:
+) -> Ending:
     """Minimises the objective. `safer` is a direction in which values are known to fall."""
     n = start.shape[1]
     by_newton = optimizer is None and n <= NEWTON_PARAMETERS

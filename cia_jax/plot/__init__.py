@@ -1,8 +1,8 @@
 """Pictures. Each draws on the matplotlib axes it is given, or on new ones, and returns them."""
 
-from .fits import fit, fit_intervals, fit_progress
-from .grids import grid_values, marginals, rollouts
-from .networks import flows
+from .fit_pictures import fit, fit_intervals, fit_progress
+from .grid_pictures import grid_values, marginals, rollouts
+from .network_pictures import flows
 from .overview import plans
 from .states import policy, state_values
 from .temperatures import boltzmann, optimism, sweep

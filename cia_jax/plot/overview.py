@@ -9,7 +9,7 @@ import numpy as np
 from ..model.grid import Grid
 from ..model.labelled import LabelledMDP
 from ..model.network import Network
-from . import grids, networks, states
+from . import grid_pictures, network_pictures, states
 from .axes import Panels, panels
 
 if TYPE_CHECKING:
@@ -20,16 +20,16 @@ def plans(shown: Sequence["Plan"], model: LabelledMDP, *, axes: Panels | None = 
     """A row of panels for each plan: `grid_values`, `flows`, or `state_values` and `policy`."""
     layout, count = model.layout, math.prod(shown[0].batch_shape)
     if isinstance(layout, Grid):
-        drawn = panels(axes, len(shown) * count, grids.panel_size(layout), rows=len(shown))
+        drawn = panels(axes, len(shown) * count, grid_pictures.panel_size(layout), rows=len(shown))
     elif isinstance(layout, Network):
-        drawn = panels(axes, len(shown) * count, networks.PANEL_SIZE, rows=len(shown))
+        drawn = panels(axes, len(shown) * count, network_pictures.PANEL_SIZE, rows=len(shown))
     else:
         drawn = panels(axes, len(shown) * (count + 1), rows=len(shown))
     for plan, row in zip(shown, drawn.reshape(len(shown), -1), strict=True):
         if isinstance(layout, Grid):
-            grids.grid_values(plan, layout, axes=row)
+            grid_pictures.grid_values(plan, layout, axes=row)
         elif isinstance(layout, Network):
-            networks.flows(plan, model, axes=row)
+            network_pictures.flows(plan, model, axes=row)
         else:
             states.state_values(plan, model, ax=row[0])
             states.policy(plan, model, axes=row[1:])

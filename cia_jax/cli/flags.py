@@ -64,7 +64,9 @@ _Temperature = Annotated[
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Flags:
+    """What every command takes."""
+
     model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
     temperatures: _Temperatures = "1"
     horizon: Annotated[int | None, _option("STEPS", "Plan for this many steps.", min=1)] = None
@@ -116,7 +118,7 @@ class Options:
     ),
 )
 @dataclass(frozen=True, kw_only=True)
-class Solve(Options):
+class SolveFlags(Flags):
     """Find each state's value and policy."""
 
 
@@ -129,7 +131,7 @@ class Solve(Options):
     ),
 )
 @dataclass(frozen=True, kw_only=True)
-class Sweep(Options):
+class SweepFlags(Flags):
     """Show how return and entropy change with the temperature."""
 
     temperatures: _Temperatures = "0.01:10:64"
@@ -143,7 +145,7 @@ class Sweep(Options):
     ),
 )
 @dataclass(frozen=True, kw_only=True)
-class Simulate(Options):
+class SimulateFlags(Flags):
     """Run the policy in the real dynamics and record its choices."""
 
     temperatures: _Temperature = "1"
@@ -160,7 +162,7 @@ class Simulate(Options):
     ),
 )
 @dataclass(frozen=True, kw_only=True)
-class Fit(Options):
+class FitFlags(Flags):
     """Estimate reward weights or the temperature from choices."""
 
     temperatures: _Temperature = "1"

@@ -13,11 +13,13 @@ from ..model.labelled import LabelledMDP
 from ..model.mdp import MDP
 from ..model.names import listed
 from . import parsing, sources, terminal
-from .options import Options
+from .flags import Flags
 
 
 @dataclass(frozen=True)
-class Problem:
+class Request:
+    """A loaded model, with the settings that the flags and the model's defaults ask for."""
+
     name: str
     model: LabelledMDP
     weights: dict[str, float]
@@ -30,41 +32,41 @@ class Problem:
     steps: int | None
 
     @classmethod
-    def of(cls, options: Options) -> "Problem":
-        temperatures = parsing.temperatures(options.temperatures)
-        if options.risk is not None and options.backup != "soft":
+    def of(cls, flags: Flags) -> "Request":
+        temperatures = parsing.temperatures(flags.temperatures)
+        if flags.risk is not None and flags.backup != "soft":
             raise ValueError("--risk is for the soft backup only")
-        source = sources.load(options)
+        source = sources.load(flags)
         model = source.model
         if batch := model.mdp.batch_shape:
-            raise ValueError(f"{options.model} holds a batch of models, {batch}; give one model")
-        if options.start:
-            model = model.with_start(*options.start)
-        if options.goal:
-            model = model.with_goal(*options.goal)
+            raise ValueError(f"{flags.model} holds a batch of models, {batch}; give one model")
+        if flags.start:
+            model = model.with_start(*flags.start)
+        if flags.goal:
+            model = model.with_goal(*flags.goal)
         weights = dict(source.weights)
-        for name, weight in parsing.pairs(options.weights, "--weights"):
+        for name, weight in parsing.pairs(flags.weights, "--weights"):
             weights[model.feature_name(name)] = parsing.number(weight, "--weights")
 
-        horizon, discount = options.horizon, options.discount
+        horizon, discount = flags.horizon, flags.discount
         if horizon is None and discount is None:
             horizon, discount = source.horizon, source.discount
         if horizon is None and discount is None:
             raise ValueError(
-                f"{options.model} needs --horizon, --discount or both; "
+                f"{flags.model} needs --horizon, --discount or both; "
                 "--discount 1 plans until the episode ends"
             )
-        backups = ("soft", "exact") if options.backup == "both" else (options.backup,)
+        backups = ("soft", "exact") if flags.backup == "both" else (flags.backup,)
         if "exact" in backups and horizon is None and discount is not None and 0 <= discount < 1:
             raise ValueError(
                 f"the exact backup has no stationary form with --discount {discount:g}; "
                 "add --horizon, or use --backup soft"
             )
-        prior: str | None = options.prior
+        prior: str | None = flags.prior
         if prior is None and model.mdp.action_prior is None:
-            prior = "counting" if options.backup == "soft" else "uniform"
+            prior = "counting" if flags.backup == "soft" else "uniform"
         return cls(
-            name=options.model,
+            name=flags.model,
             model=model,
             weights=weights,
             temperatures=temperatures,
@@ -72,7 +74,7 @@ class Problem:
             discount=discount,
             backups=backups,
             prior=prior,
-            risk=options.risk,
+            risk=flags.risk,
             steps=source.steps if horizon is None else None,
         )
 

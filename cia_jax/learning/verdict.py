@@ -29,7 +29,7 @@ class Verdict(enum.Enum):
     OUT_OF_ITERATIONS = "it ran out of iterations before reaching the optimum"
 
 
-class Outcome(NamedTuple):
+class Ending(NamedTuple):
     """Where an optimiser stopped."""
 
     point: Point
@@ -53,7 +53,7 @@ def near(objective: Objective) -> np.ndarray:
 
 def judge(
     objective: Objective, point: Point, stride: np.ndarray, otherwise: list[Verdict]
-) -> Outcome:
+) -> Ending:
     """Examines the end of a search. `stride` is each block's last step that gained much."""
     assert point.hessian is not None and point.scores is not None
     shape, unit = Geometry.at(objective, point), nats(objective)
@@ -98,12 +98,12 @@ def judge(
         return Verdict.SADDLE if saddle[block] else Verdict.CONVERGED
 
     escape = np.where(loose.any(1, keepdims=True), weakest, stride)
-    return Outcome(point, list(map(verdict, range(objective.n_blocks))), escape)
+    return Ending(point, list(map(verdict, range(objective.n_blocks))), escape)
 
 
 def judge_by_gradients(
     objective: Objective, point: Point, stride: np.ndarray, settled: bool
-) -> Outcome:
+) -> Ending:
     """`judge` for too many parameters for a Hessian. It looks along each parameter alone."""
     moves, unit = Sensitivity.at(objective, point), nats(objective)[0]
     information = squared_scores(objective, point, np.exp(point.log_policy)) + moves.penalty
@@ -112,10 +112,10 @@ def judge_by_gradients(
     if settled and onward.any():
         rise = objective.slope(point.x + onward).loss - point.loss
         if rise <= point.noise + NEAR * unit:
-            return Outcome(point, [Verdict.UNBOUNDED], onward)
+            return Ending(point, [Verdict.UNBOUNDED], onward)
     # No finite parameters make every choice certain.
     if not objective.penalised and point.loss[0] < 1e-2 * unit:
-        return Outcome(point, [Verdict.UNBOUNDED], stride)
+        return Ending(point, [Verdict.UNBOUNDED], stride)
     if not moves.behaviour.any():
-        return Outcome(point, [Verdict.SADDLE], stride)
-    return Outcome(point, [Verdict.CONVERGED if settled else Verdict.OUT_OF_ITERATIONS], stride)
+        return Ending(point, [Verdict.SADDLE], stride)
+    return Ending(point, [Verdict.CONVERGED if settled else Verdict.OUT_OF_ITERATIONS], stride)

@@ -8,24 +8,24 @@ import cia_jax as cia
 
 from ..planning.arguments import settings_of
 from ..planning.errors import raise_on_failure
-from . import outputs, terminal
-from .options import Sweep
-from .problem import Problem
+from . import destinations, terminal
+from .flags import SweepFlags
+from .request import Request
 
 _FIGURES = ("expected_return", "entropy", "believed_return")
 
 
-def run(options: Sweep) -> None:
-    outputs.check(options)
-    problem = Problem.of(options)
-    problem.describe()
-    results = {backup: _sweep(problem, backup) for backup in problem.backups}
+def run(flags: SweepFlags) -> None:
+    destinations.check(flags)
+    request = Request.of(flags)
+    request.describe()
+    results = {backup: _sweep(request, backup) for backup in request.backups}
 
-    count = len(problem.temperatures)
+    count = len(request.temperatures)
     columns = {
-        "backup": np.repeat(problem.backups, count),
-        "prior": np.repeat(problem.prior or "model", count * len(results)),
-        "temperature": np.tile(problem.temperatures, len(results)),
+        "backup": np.repeat(request.backups, count),
+        "prior": np.repeat(request.prior or "model", count * len(results)),
+        "temperature": np.tile(request.temperatures, len(results)),
         **{name: np.concatenate([getattr(r, name) for r in results.values()]) for name in _FIGURES},
     }
     stride = -(-count // terminal.MOST_ROWS)
@@ -36,22 +36,22 @@ def run(options: Sweep) -> None:
     terminal.table(printed, aligned=_FIGURES)
     if not shown.all():
         terminal.say(f"{shown.sum()} of {count} temperatures shown; --out writes them all")
-    if "exact" in results and (problem.temperatures == 0).any():
+    if "exact" in results and (request.temperatures == 0).any():
         terminal.say(
             "note: at temperature 0 the exact backup assumes the best outcome and has no "
             "posterior, so believed_return is blank"
         )
-    outputs.save(options, lambda: columns, lambda: cia.plot.sweep(results), problem.caption)
+    destinations.save(flags, lambda: columns, lambda: cia.plot.sweep(results), request.caption)
 
 
-def _sweep(problem: Problem, backup: str) -> "cia.Sweep":
+def _sweep(request: Request, backup: str) -> "cia.Sweep":
     """Temperatures with no answer are reported and left blank, unless none has one."""
-    temperatures, settings = problem.temperatures, problem.settings(backup)
+    temperatures, settings = request.temperatures, request.settings(backup)
     with terminal.progress(f"{backup} backup") as report:
-        result = cia.sweep(problem.mdp, temperatures, throw=False, progress=report, **settings)
+        result = cia.sweep(request.mdp, temperatures, throw=False, progress=report, **settings)
     try:
-        checked = settings_of(problem.mdp, temperature=temperatures, **settings)
-        raise_on_failure(problem.mdp, checked, result.status)
+        checked = settings_of(request.mdp, temperature=temperatures, **settings)
+        raise_on_failure(request.mdp, checked, result.status)
     except cia.ConvergenceError as error:
         if not np.asarray(result.converged).any():
             raise

@@ -160,7 +160,7 @@ def _fit(
     progress = Progress(show)
     try:
         start = start.reshape(objective.n_blocks, -1)
-        outcome = search(objective, start, safer, optimizer, max_iterations, progress)
+        ending = search(objective, start, safer, optimizer, max_iterations, progress)
     finally:
         progress.close()
-    return Fit(objective, outcome, progress.history)
+    return Fit(objective, ending, progress.history)

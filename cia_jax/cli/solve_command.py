@@ -7,66 +7,66 @@ import cia_jax as cia
 
 from ..io.results import require_room_for_policy
 from ..model.memory import require_memory
-from . import outputs, terminal
-from .options import Solve
-from .problem import Problem
+from . import destinations, terminal
+from .flags import SolveFlags
+from .request import Request
 
 
-def run(options: Solve) -> None:
-    outputs.check(options)
-    problem = Problem.of(options)
-    _require_room(problem, options)
-    problem.describe()
+def run(flags: SolveFlags) -> None:
+    destinations.check(flags)
+    request = Request.of(flags)
+    _require_room(request, flags)
+    request.describe()
     with terminal.progress("solving"):
         plans = [
-            cia.solve(problem.mdp, temperature=problem.temperatures, **problem.settings(backup))
-            for backup in problem.backups
+            cia.solve(request.mdp, temperature=request.temperatures, **request.settings(backup))
+            for backup in request.backups
         ]
-    _show(problem, plans)
-    outputs.save(
-        options,
-        lambda: _table(problem, plans),
-        lambda: cia.plot.plans(plans, problem.model),
-        problem.caption,
+    _show(request, plans)
+    destinations.save(
+        flags,
+        lambda: _table(request, plans),
+        lambda: cia.plot.plans(plans, request.model),
+        request.caption,
     )
 
 
-def _require_room(problem: Problem, options: Solve) -> None:
+def _require_room(request: Request, flags: SolveFlags) -> None:
     """A plan is far smaller than its reports, which would otherwise be refused after the work."""
-    n_plans = len(problem.backups) * len(problem.temperatures)
-    n_rows = n_plans * (problem.horizon or 1) * problem.model.slots.size
+    n_plans = len(request.backups) * len(request.temperatures)
+    n_rows = n_plans * (request.horizon or 1) * request.model.slots.size
     require_memory(16 * n_rows, f"a policy of {n_rows:,} probabilities")
-    if options.out:
+    if flags.out:
         require_room_for_policy(n_rows)
-    if options.plot:
+    if flags.plot:
         from ..plot.axes import require_panels
 
         require_panels(n_plans)
 
 
 def _table(
-    problem: Problem,
+    request: Request,
     plans: list["cia.Plan"],
     step: int | None = None,
     states: slice | np.ndarray = slice(None),
 ) -> pd.DataFrame:
     frames = []
     for plan in plans:
-        frame = cia.policy_table(problem.model, plan, step=step, states=states)
-        frame.insert(0, "temperature", problem.temperatures[frame.pop("member")])
+        frame = cia.policy_table(request.model, plan, step=step, states=states)
+        frame.insert(0, "temperature", request.temperatures[frame.pop("member")])
         frame.insert(0, "backup", plan.backup)
         frames.append(frame)
     return pd.concat(frames, ignore_index=True)
 
 
-def _show(problem: Problem, plans: list["cia.Plan"]) -> None:
+def _show(request: Request, plans: list["cia.Plan"]) -> None:
     """One line for each state, with its likeliest actions."""
-    step = None if problem.horizon is None else 0
-    n_plans, n_states = len(plans) * len(problem.temperatures), problem.mdp.n_states
+    step = None if request.horizon is None else 0
+    n_plans, n_states = len(plans) * len(request.temperatures), request.mdp.n_states
     most = min(n_states, max(1, 2 * terminal.MOST_ROWS // n_plans))
     # Not every state may fit, so those in which episodes start come first.
-    states = np.argsort(-np.asarray(problem.mdp.initial), kind="stable")[:most]
-    rows = _table(problem, plans, step, states).drop_duplicates()
+    states = np.argsort(-np.asarray(request.mdp.initial), kind="stable")[:most]
+    rows = _table(request, plans, step, states).drop_duplicates()
     groups = rows.groupby(["backup", "temperature", "state"], sort=False)
     lines = groups["value"].first().reset_index()
     lines["policy"] = [_likeliest(group) for _, group in groups]

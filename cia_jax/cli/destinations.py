@@ -11,15 +11,15 @@ import numpy as np
 
 from ..model.names import printable
 from . import process, terminal
-from .options import Options
+from .flags import Flags
 
 _TABLES, _PICTURES = (".csv", ".tsv", ".json"), (".png", ".svg", ".pdf")
 
 
-def check(options: Options, *other_inputs: Path) -> None:
+def check(flags: Flags, *other_inputs: Path) -> None:
     """Refuse a bad destination before the work rather than after it."""
-    inputs = [path for path in (Path(options.model), *other_inputs) if path.is_file()]
-    for flag, path, kinds in ("--out", options.out, _TABLES), ("--plot", options.plot, _PICTURES):
+    inputs = [path for path in (Path(flags.model), *other_inputs) if path.is_file()]
+    for flag, path, kinds in ("--out", flags.out, _TABLES), ("--plot", flags.plot, _PICTURES):
         if path is None:
             continue
         folder = path.resolve().parent
@@ -38,11 +38,9 @@ def check(options: Options, *other_inputs: Path) -> None:
         raise ValueError(f"{flag} {path}: {problem}")
 
 
-def save(
-    options: Options, columns: Callable[[], Any], draw: Callable[[], Any], caption: str
-) -> None:
+def save(flags: Flags, columns: Callable[[], Any], draw: Callable[[], Any], caption: str) -> None:
     """Write what was asked for. Neither file is replaced unless both could be made."""
-    if not (options.out or options.plot):
+    if not (flags.out or flags.plot):
         return
     import pandas as pd
 
@@ -51,17 +49,17 @@ def save(
     with terminal.progress("writing"):
         # The long calls come first, while a signal can still end the process at once.
         writers: dict[Path, Callable[[Path], object]] = {}
-        if options.plot:
-            picture = _picture(draw, caption, options.plot.suffix[1:])
-            writers[options.plot] = lambda scratch: scratch.write_bytes(picture)
-        if options.out:
-            writers[options.out] = table_writer(pd.DataFrame(columns()), options.out)
+        if flags.plot:
+            picture = _picture(draw, caption, flags.plot.suffix[1:])
+            writers[flags.plot] = lambda scratch: scratch.write_bytes(picture)
+        if flags.out:
+            writers[flags.out] = table_writer(pd.DataFrame(columns()), flags.out)
         with process.stopping_after(remove_scratch), ExitStack() as replacements:
             for path, write in writers.items():
                 write(replacements.enter_context(replacing(path)))
             with process.not_stopping():
                 replacements.close()
-    for path in filter(None, (options.out, options.plot)):
+    for path in filter(None, (flags.out, flags.plot)):
         terminal.say(f"wrote {path}")
 
 
