@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import display
 from ..model.names import printable
 from . import process, terminal
 from .flags import Flags
@@ -46,7 +47,7 @@ def save(flags: Flags, columns: Callable[[], Any], draw: Callable[[], Any], capt
 
     from ..io.output import remove_scratch, replacing, table_writer
 
-    with terminal.progress("writing"):
+    with display.progress("writing"):
         # The long calls come first, while a signal can still end the process at once.
         writers: dict[Path, Callable[[Path], object]] = {}
         if flags.plot:

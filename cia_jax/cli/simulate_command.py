@@ -5,6 +5,7 @@ import numpy as np
 
 import cia_jax as cia
 
+from .. import display
 from ..model.grid import Grid
 from . import destinations, terminal
 from .flags import SimulateFlags
@@ -18,7 +19,7 @@ def run(flags: SimulateFlags) -> None:
     request = Request.of(flags)
     temperature, settings = request.single("simulate")
     request.describe()
-    with terminal.progress("simulating"):
+    with display.progress("simulating"):
         plan = cia.solve(request.mdp, temperature=temperature, **settings)
         key, steps = jax.random.key(flags.seed), flags.steps or request.steps
         episodes = cia.rollout(key, plan, episodes=flags.episodes, steps=steps)

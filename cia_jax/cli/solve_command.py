@@ -5,6 +5,7 @@ import pandas as pd
 
 import cia_jax as cia
 
+from .. import display
 from ..io.results import require_room_for_policy
 from ..model.memory import require_memory
 from . import destinations, terminal
@@ -17,7 +18,7 @@ def run(flags: SolveFlags) -> None:
     request = Request.of(flags)
     _require_room(request, flags)
     request.describe()
-    with terminal.progress("solving"):
+    with display.progress("solving"):
         plans = [
             cia.solve(request.mdp, temperature=request.temperatures, **request.settings(backup))
             for backup in request.backups

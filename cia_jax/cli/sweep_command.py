@@ -6,6 +6,7 @@ import numpy as np
 
 import cia_jax as cia
 
+from .. import display
 from ..planning.arguments import settings_of
 from ..planning.errors import raise_on_failure
 from . import destinations, terminal
@@ -47,7 +48,7 @@ def run(flags: SweepFlags) -> None:
 def _sweep(request: Request, backup: str) -> "cia.Sweep":
     """Temperatures with no answer are reported and left blank, unless none has one."""
     temperatures, settings = request.temperatures, request.settings(backup)
-    with terminal.progress(f"{backup} backup") as report:
+    with display.progress(f"{backup} backup") as report:
         result = cia.sweep(request.mdp, temperatures, throw=False, progress=report, **settings)
     try:
         checked = settings_of(request.mdp, temperature=temperatures, **settings)

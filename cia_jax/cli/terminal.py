@@ -1,23 +1,18 @@
 """What the commands print. Users' text is never read as markup or sent as control characters."""
 
 import math
-import sys
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 from rich import box
 from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 from ..model.names import printable
 
 MOST_ROWS = 24
-SECONDS_BETWEEN_LINES = 5
 
 
 def say(line: str = "") -> None:
@@ -49,35 +44,3 @@ def _cells(column: np.ndarray, aligned: bool) -> list[str]:
     if aligned and 1e-3 <= largest < 1e6:
         style = f"z.{5 - math.floor(math.log10(largest))}f"
     return ["" if math.isnan(cell) else format(float(cell), style) for cell in column]
-
-
-class _CursorKept(Console):
-    """A signal ends the process with no chance to show a hidden cursor again."""
-
-    def show_cursor(self, show: bool = True) -> bool:
-        return False
-
-
-@contextmanager
-def progress(label: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on standard error, or lines in a log, and the function (done, total) that moves it."""
-    console = _CursorKept(stderr=True)
-    if not console.is_terminal:
-        yield _log_lines(label)
-        return
-    columns = *Progress.get_default_columns()[:3], TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
-def _log_lines(label: str) -> Callable[[int, int], None]:
-    last = time.monotonic()
-
-    def report(done: int, total: int) -> None:
-        nonlocal last
-        if done < total and time.monotonic() - last >= SECONDS_BETWEEN_LINES:
-            print(f"{label}: {done:,} of {total:,}", file=sys.stderr)
-            last = time.monotonic()
-
-    return report

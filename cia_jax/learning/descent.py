@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from .objective import Objective, Point
 from .sensitivity import Sensitivity
@@ -24,22 +25,30 @@ def _negligible(objective: Objective, point: Point) -> float:
 def lbfgs(
     objective: Objective, point: Point, max_iterations: int, report: Callable[[Point], Any]
 ) -> tuple[Point, bool]:
-    """The point reached, and whether the loss had stopped falling."""
-    memory: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
+    """The point reached, and whether the loss had stopped falling.
+
+    Optax gives the directions. The line search is on the host, where it can back away from
+    parameters with no finite solution and compare float32 losses that were summed in float64.
+    """
+    memory, rounded = None, objective.parameters.rounded
     losses = deque([point.loss[0]], maxlen=_WINDOW + 1)
     for _ in range(max_iterations):
-        if not memory:
-            diagonal = Sensitivity.at(objective, point).inverse
-        direction = -_precondition(point.gradient[0], memory, diagonal)
-        trial, blocked = _line_search(objective, point, direction)
+        if fresh := memory is None:
+            # Optax sees each parameter in units of about one standard error.
+            origin, unit = point.x, np.sqrt(Sensitivity.at(objective, point).inverse)
+            memory = _empty_memory(rounded(origin))
+        uphill, memory = _newton_like_step(
+            rounded(point.gradient * unit), memory, rounded((point.x - origin) / unit)
+        )
+        direction = -unit * np.asarray(uphill)
+        # Where the loss is not convex, the remembered steps can point the wrong way.
+        descends = point.gradient[0] @ direction < 0
+        trial, blocked = _line_search(objective, point, direction) if descends else (None, False)
         if trial is None:
-            if not memory:
+            if fresh:
                 return point, not blocked
-            memory.clear()
+            memory = None
             continue
-        step, turn = (trial.x - point.x)[0], (trial.gradient - point.gradient)[0]
-        if step @ turn > 1e-10 * np.sqrt((step**2 / diagonal).sum() * (turn**2 @ diagonal)):
-            memory.append((step, turn))
         point = trial
         report(point)
         losses.append(point.loss[0])
@@ -48,19 +57,19 @@ def lbfgs(
     return point, False
 
 
-def _precondition(gradient: np.ndarray, memory: deque, diagonal: np.ndarray) -> np.ndarray:
-    """The gradient times the inverse Hessian that the remembered steps imply."""
-    if not memory:
-        return 0.1 * diagonal * gradient
-    x, shares = gradient.copy(), []
-    for step, turn in reversed(memory):
-        shares.append(step @ x / (step @ turn))
-        x -= shares[-1] * turn
-    step, turn = memory[-1]
-    x *= diagonal * (step @ turn) / (turn**2 @ diagonal)
-    for step, turn in memory:
-        x += (shares.pop() - turn @ x / (step @ turn)) * step
-    return x
+@jax.jit
+def _empty_memory(x: Any) -> Any:
+    import optax  # Only here, since a fit by Newton's method need not wait for the import.
+
+    return optax.scale_by_lbfgs(_MEMORY).init(x)
+
+
+@jax.jit
+def _newton_like_step(gradient: Any, memory: Any, x: Any) -> tuple[Any, Any]:
+    """The gradient times the inverse Hessian that past steps imply, and the new memory."""
+    import optax
+
+    return optax.scale_by_lbfgs(_MEMORY).update(gradient, memory, x)
 
 
 def _line_search(objective: Objective, point: Point, step: np.ndarray) -> tuple[Point | None, bool]:
@@ -106,13 +115,13 @@ def with_optax(
     @jax.jit
     def update(state: Any, x: Any, gradient: Any, value: Any, loss: Callable) -> tuple[Any, Any]:
         def value_fn(params: Any) -> Any:
-            return loss(parameters.flat(params))[0].astype(x.dtype) / total
+            return loss(ravel_pytree(params)[0])[0].astype(x.dtype) / total
 
         params, grad = parameters.shaped(x), parameters.shaped(gradient)
         step, state = optimizer.update(
             grad, state, params, value=value[0], grad=grad, value_fn=value_fn
         )
-        return parameters.flat(step), state
+        return ravel_pytree(step)[0], state
 
     state, best, idle = optimizer.init(parameters.on_device(point.x)), point, 0
     for _ in range(max_iterations):

@@ -17,9 +17,9 @@ from ..planning.solve import solve
 from .counts import as_demonstrations
 from .demonstrations import Demonstrations
 from .fit import Fit
+from .history import History, Show
 from .objective import Objective
 from .parameters import Parameters
-from .progress import Progress, Show
 from .search import search
 
 
@@ -157,10 +157,10 @@ def _fit(
         checks.count("max_iterations", max_iterations, 1)
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ValueError("optimizer must be an optax optimiser, such as optax.adam(0.01)")
-    progress = Progress(show)
+    history = History(show)
     try:
         start = start.reshape(objective.n_blocks, -1)
-        ending = search(objective, start, safer, optimizer, max_iterations, progress)
+        ending = search(objective, start, safer, optimizer, max_iterations, history)
     finally:
-        progress.close()
-    return Fit(objective, ending, progress.history)
+        history.close()
+    return Fit(objective, ending, history.log_likelihoods)

@@ -1,13 +1,13 @@
 """A pytree of parameters as one named vector."""
 
 import dataclasses
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from ..model import checks
 
@@ -16,8 +16,8 @@ from ..model import checks
 class Parameters:
     """Converts between the user's pytree and the vector that optimisers move."""
 
-    tree: Any
-    shapes: tuple[tuple[int, ...], ...]
+    shaped: Callable[[Any], Any]
+    """Turns any vector of one number a parameter into a pytree of JAX arrays."""
     dtype: np.dtype
     names: tuple[str, ...]
     positive: bool
@@ -45,9 +45,10 @@ class Parameters:
         if len(names) != len(found):
             raise ValueError(f"names has {len(names)} entries, for {len(found)} parameters")
         dtype = checks.float_type(*(leaf for _, leaf in paths))
+        _, shaped = ravel_pytree(tree.unflatten([np.zeros(leaf.shape, dtype) for leaf in leaves]))
+        # `ravel_pytree` would round the start to float32, and its log must be taken first.
         vector = np.concatenate([leaf.ravel() for leaf in leaves])
-        shapes = tuple(leaf.shape for leaf in leaves)
-        converter = cls(tree, shapes, dtype, tuple(map(str, names)), positive)
+        converter = cls(shaped, dtype, tuple(map(str, names)), positive)
         return converter, np.log(vector) if positive else vector
 
     def values(self, vector: Any) -> Any:
@@ -55,24 +56,11 @@ class Parameters:
         exp = np.exp if isinstance(vector, np.ndarray) else jnp.exp
         return exp(vector) if self.positive else vector
 
-    def shaped(self, vector: Any) -> Any:
-        """Any vector of one number a parameter, as a pytree."""
-        leaves, start = [], 0
-        for shape in self.shapes:
-            end = start + math.prod(shape)
-            leaves.append(vector[start:end].reshape(shape))
-            start = end
-        return self.tree.unflatten(leaves)
-
-    def flat(self, tree: Any) -> Any:
-        """The inverse of `shaped`, for traced arrays."""
-        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
-
     def rounded(self, x: np.ndarray) -> np.ndarray:
         """The vector in the parameters' own precision."""
         with np.errstate(over="ignore"):
             return x.ravel().astype(self.dtype)
 
     def on_device(self, x: np.ndarray) -> Any:
-        """`shaped`, as JAX arrays."""
-        return jax.device_put(self.shaped(self.rounded(x)))
+        """A vector from the host as the user's pytree."""
+        return self.shaped(self.rounded(x))

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cia_jax.cli import parsing, terminal
+from cia_jax import display
+from cia_jax.cli import parsing
 
 GAMBLE = """\
 From;Choice;To;Chance;reward;terminated
@@ -138,8 +139,8 @@ def test_a_failure_while_writing_leaves_both_files_whole(run, monkeypatch, failu
 
 
 def test_long_work_reports_its_progress_to_a_log(capsys, monkeypatch):
-    monkeypatch.setattr(terminal, "SECONDS_BETWEEN_LINES", 0)
-    with terminal.progress("soft backup") as report:
+    monkeypatch.setattr(display, "SECONDS_BETWEEN_LINES", 0)
+    with display.progress("soft backup") as report:
         report(16, 64)
     assert capsys.readouterr().err == "soft backup: 16 of 64\n"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cia_jax.cli import terminal
+from cia_jax import display
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 SOLVE = "solve gamble --out old.csv --plot old.png"
@@ -54,7 +54,7 @@ def command(tmp_path):
         done = subprocess.run(
             [sys.executable, "-c", code, *line.split()],
             cwd=tmp_path,
-            env=os.environ | {"PYTHONPATH": str(Path(terminal.__file__).parents[2])},
+            env=os.environ | {"PYTHONPATH": str(Path(display.__file__).parents[1])},
             **{"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE} | streams,
         )
         assert sorted(tmp_path.iterdir()) == files
@@ -124,7 +124,7 @@ def test_a_caller_keeps_its_handlers_and_may_use_any_thread(run):
 def test_the_bar_never_hides_the_cursor(capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    with terminal.progress("solving"):
+    with display.progress("solving"):
         pass
     drawn = capsys.readouterr().err
     assert "solving" in drawn and "\x1b[?25l" not in drawn

@@ -120,6 +120,34 @@ def test_an_optax_optimiser_is_judged_like_the_default():
     assert seen == list(enumerate(slow.history))
 
 
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_is_shown_on_standard_error(terminal, capsys, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    monkeypatch.setattr("cia_jax.display.SECONDS_BETWEEN_LINES", 0)
+    fit = logit([[1, 0], [0, 0], [0, 1]], chosen(30, 10, 20), progress=True)
+    out, err = capsys.readouterr()
+    last = f"iteration {len(fit.history) - 1}, log-likelihood {fit.history[-1]:.4f}"
+    assert err.endswith(f"fitting: {last}\n") and not out
+    assert ("\x1b[" in err) == terminal
+    assert terminal or err.count("\n") == len(fit.history) + 1
+
+
+def test_many_weights_near_the_edge_of_the_feasible_ones():
+    size = 70
+    states, stay = np.arange(size + 1), np.linspace(0.5, 0.999, size)
+    next_state = np.stack([states, np.full(size + 1, size)], 1)[..., None]
+    mdp = cia.MDP.from_successors(next_state, np.ones(next_state.shape), terminal=states == size)
+    # Staying in a state pays that state's weight, and values are infinite once one reaches 0.
+    features = np.stack([np.eye(size + 1, size), np.zeros((size + 1, size))], 1)
+    weight = 100 * np.stack([stay, 1 - stay], 1).ravel()
+    demos = cia.Demonstrations(*np.indices((size, 2)).reshape(2, -1), weight=weight)
+    fit = cia.fit_reward(mdp, features, demos, discount=1, prior="counting", init=[-2.0] * size)
+    assert fit.converged
+    np.testing.assert_allclose(np.exp(fit.params), stay, atol=1e-3)
+
+
 def test_a_fit_finds_a_feasible_start_and_stays_feasible():
     demos = cia.Demonstrations.from_episodes([([0], [1]), ([0] * 99, [0] * 98 + [1])])
     fit = cia.fit_model(lambda stay: cia.solve(stay_or_quit(stay), discount=1), 0.3, demos)
