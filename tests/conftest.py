@@ -9,6 +9,10 @@ import pytest
 # Compilation is nearly all of the tests' time, and these options cut it to a third. The slow tests
 # run without them, and the benchmarks check optimised code against independent results.
 def pytest_configure(config):
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        # Or the commands under test, here and in subprocesses, would write to the user's cache.
+        os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+        jax.config.update("jax_enable_compilation_cache", False)
     if config.option.markexpr != "slow":
         jax.config.update("jax_disable_most_optimizations", True)
         if jax.__version_info__ < (0, 11) and "fusion_emitters" not in os.getenv("XLA_FLAGS", ""):

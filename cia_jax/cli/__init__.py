@@ -47,14 +47,16 @@ def _run(flags: "Flags") -> int:
         import jax
 
         from .. import ConvergenceError
+        from .cache import keeping_programs
 
         name = type(flags).__name__.removesuffix("Flags").lower()
         command = importlib.import_module(f".{name}_command", __name__)
-        with warnings.catch_warnings(), jax.enable_x64(flags.float64 or jax.enable_x64.value):
+        with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             try:
-                command.run(flags)
+                with jax.enable_x64(_uses_float64(flags)), keeping_programs():
+                    command.run(flags)
             except (ValueError, ConvergenceError, jax.errors.JaxRuntimeError) as error:
                 _say("error", error)
                 return 1
@@ -68,6 +70,23 @@ def _run(flags: "Flags") -> int:
         _say("error", "interrupted")
         return 130
     return 0
+
+
+def _uses_float64(flags: "Flags") -> bool:
+    """Unless the flags say, a fit does, and other commands follow JAX's own setting."""
+    import jax
+
+    from .flags import FitFlags
+
+    if jax.default_backend() == "tpu":
+        if flags.float64:
+            raise ValueError(
+                "a TPU has no float64; leave out --float64, or set JAX_PLATFORMS=cpu to use the CPU"
+            )
+        return False
+    if flags.float64 is None:
+        return isinstance(flags, FitFlags) or jax.enable_x64.value
+    return flags.float64
 
 
 def _say(kind: str, message: object) -> None:

@@ -104,7 +104,7 @@ class Flags:
         Literal[".", ","] | None, typer.Option(help="The tables' decimal mark, if it is in doubt.")
     ] = None
     encoding: Annotated[str, _option("NAME", "The tables' text encoding.")] = "utf-8"
-    float64: Annotated[bool, typer.Option("--float64", help="Use double precision.")] = False
+    float64: Annotated[bool | None, typer.Option("--float64", help="Use double precision.")] = None
     out: Annotated[Path | None, _option("FILE", "Write the table: .csv, .tsv or .json.")] = None
     plot: Annotated[Path | None, _option("FILE", "Draw a picture: .png, .svg or .pdf.")] = None
 
@@ -166,7 +166,12 @@ class FitFlags(Flags):
     """Estimate reward weights or the temperature from choices."""
 
     temperatures: _Temperature = "1"
-    float64: Annotated[bool, typer.Option("--float64/--float32", help="The precision.")] = True
+    float64: Annotated[
+        bool | None,
+        typer.Option(
+            "--float64/--float32", help="The precision: float64 by default, but float32 on a TPU."
+        ),
+    ] = None
     choices: Annotated[
         Path,
         typer.Argument(

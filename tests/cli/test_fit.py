@@ -66,3 +66,21 @@ def test_an_impossible_choice_is_given_by_its_row_and_labels(run):
     model = "state,action,next_state,probability,reward\ns,a,s,1,2\ns,b,s,0,0\n"
     done, _ = fitted(run, model, "state,action\ns,a\n\ns,b\n", "--learn-temperature")
     assert "choices.csv, row 4, column 'action': state 's' takes action 'b', which" in done.err
+
+
+@pytest.mark.parametrize(
+    ("backend", "flag", "precision"),
+    [("cpu", "", "float64"), ("cpu", "--float32", "float32"), ("tpu", "", "float32")],
+)
+def test_a_fit_uses_float64_except_on_a_tpu(run, monkeypatch, backend, flag, precision):
+    assert run("simulate gamble --out choices.csv").status == 0
+    monkeypatch.setattr("jax.default_backend", lambda: backend)
+    status, out, _ = run(f"fit gamble choices.csv --learn-temperature {flag}")
+    assert status == 0 and f", {precision}\n" in out
+
+
+@pytest.mark.parametrize("line", ["solve gamble", "fit gamble choices.csv --learn-temperature"])
+def test_float64_is_refused_on_a_tpu(run, monkeypatch, line):
+    monkeypatch.setattr("jax.default_backend", lambda: "tpu")
+    status, _, err = run(f"{line} --float64")
+    assert status == 1 and err.startswith("error: a TPU has no float64; leave out --float64")
