@@ -45,7 +45,8 @@ class Parameters:
         if len(names) != len(found):
             raise ValueError(f"names has {len(names)} entries, for {len(found)} parameters")
         dtype = checks.float_type(*(leaf for _, leaf in paths))
-        _, shaped = ravel_pytree(tree.unflatten([np.zeros(leaf.shape, dtype) for leaf in leaves]))
+        zeros = [np.zeros(leaf.shape, dtype) for leaf in leaves]
+        _, shaped = ravel_pytree(jax.tree.unflatten(tree, zeros))
         # `ravel_pytree` would round the start to float32, and its log must be taken first.
         vector = np.concatenate([leaf.ravel() for leaf in leaves])
         converter = cls(shaped, dtype, tuple(map(str, names)), positive)
