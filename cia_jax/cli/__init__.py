@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..io.text import printable
+from ..model.names import printable
 from . import process
 
 if TYPE_CHECKING:
-    from .options import Options
+    from .flags import Flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,29 +31,32 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parse_and_run(arguments: list[str]) -> int:
     import typer
 
-    from .options import Options, app
+    from .flags import Flags, app
 
     try:
         parsed = app(arguments, prog_name="cia-jax", standalone_mode=False)
     except typer.TyperException as error:
         _say("error", error.format_message())
         return 2
-    # Help and --version give an exit status instead of options.
-    return _run(parsed) if isinstance(parsed, Options) else parsed
+    # Help and --version give an exit status instead of flags.
+    return _run(parsed) if isinstance(parsed, Flags) else parsed
 
 
-def _run(options: "Options") -> int:
+def _run(flags: "Flags") -> int:
     try:
         import jax
 
         from .. import ConvergenceError
+        from .cache import keeping_programs
 
-        command = importlib.import_module(f".{type(options).__name__.lower()}", __name__)
-        with warnings.catch_warnings(), jax.enable_x64(options.float64 or jax.enable_x64.value):
+        name = type(flags).__name__.removesuffix("Flags").lower()
+        command = importlib.import_module(f".{name}_command", __name__)
+        with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             try:
-                command.run(options)
+                with jax.enable_x64(_uses_float64(flags)), keeping_programs():
+                    command.run(flags)
             except (ValueError, ConvergenceError, jax.errors.JaxRuntimeError) as error:
                 _say("error", error)
                 return 1
@@ -67,6 +70,23 @@ def _run(options: "Options") -> int:
         _say("error", "interrupted")
         return 130
     return 0
+
+
+def _uses_float64(flags: "Flags") -> bool:
+    """Unless the flags say, a fit does, and other commands follow JAX's own setting."""
+    import jax
+
+    from .flags import FitFlags
+
+    if jax.default_backend() == "tpu":
+        if flags.float64:
+            raise ValueError(
+                "a TPU has no float64; leave out --float64, or set JAX_PLATFORMS=cpu to use the CPU"
+            )
+        return False
+    if flags.float64 is None:
+        return isinstance(flags, FitFlags) or jax.enable_x64.value
+    return flags.float64
 
 
 def _say(kind: str, message: object) -> None:

@@ -64,7 +64,9 @@ _Temperature = Annotated[
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Flags:
+    """What every command takes."""
+
     model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
     temperatures: _Temperatures = "1"
     horizon: Annotated[int | None, _option("STEPS", "Plan for this many steps.", min=1)] = None
@@ -102,7 +104,7 @@ class Options:
         Literal[".", ","] | None, typer.Option(help="The tables' decimal mark, if it is in doubt.")
     ] = None
     encoding: Annotated[str, _option("NAME", "The tables' text encoding.")] = "utf-8"
-    float64: Annotated[bool, typer.Option("--float64", help="Use double precision.")] = False
+    float64: Annotated[bool | None, typer.Option("--float64", help="Use double precision.")] = None
     out: Annotated[Path | None, _option("FILE", "Write the table: .csv, .tsv or .json.")] = None
     plot: Annotated[Path | None, _option("FILE", "Draw a picture: .png, .svg or .pdf.")] = None
 
@@ -116,7 +118,7 @@ class Options:
     ),
 )
 @dataclass(frozen=True, kw_only=True)
-class Solve(Options):
+class SolveFlags(Flags):
     """Find each state's value and policy."""
 
 
@@ -129,7 +131,7 @@ class Solve(Options):
     ),
 )
 @dataclass(frozen=True, kw_only=True)
-class Sweep(Options):
+class SweepFlags(Flags):
     """Show how return and entropy change with the temperature."""
 
     temperatures: _Temperatures = "0.01:10:64"
@@ -143,7 +145,7 @@ class Sweep(Options):
     ),
 )
 @dataclass(frozen=True, kw_only=True)
-class Simulate(Options):
+class SimulateFlags(Flags):
     """Run the policy in the real dynamics and record its choices."""
 
     temperatures: _Temperature = "1"
@@ -160,11 +162,16 @@ class Simulate(Options):
     ),
 )
 @dataclass(frozen=True, kw_only=True)
-class Fit(Options):
+class FitFlags(Flags):
     """Estimate reward weights or the temperature from choices."""
 
     temperatures: _Temperature = "1"
-    float64: Annotated[bool, typer.Option("--float64/--float32", help="The precision.")] = True
+    float64: Annotated[
+        bool | None,
+        typer.Option(
+            "--float64/--float32", help="The precision: float64 by default, but float32 on a TPU."
+        ),
+    ] = None
     choices: Annotated[
         Path,
         typer.Argument(
