@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
+from ..numerics.unstable import is_traced
 from .grid import Grid
 from .mdp import MDP
 from .names import canonical, listed, name_key, quoted
@@ -116,7 +117,7 @@ class LabelledMDP:
             target = "outcome_reward" if of_outcomes else "reward"
             term = weight * (self.outcome_features if of_outcomes else self.features)[name]
             so_far = rewards.get(target, getattr(self.mdp, target))
-            if isinstance(term, np.ndarray) and not isinstance(so_far, Tracer | None):
+            if isinstance(term, np.ndarray) and so_far is not None and not is_traced(so_far):
                 so_far = np.asarray(so_far)  # Added on the host, where nothing has to compile.
             rewards[target] = term if so_far is None else so_far + term
         return self.mdp.replace(**rewards) if rewards else self.mdp
