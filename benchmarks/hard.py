@@ -9,13 +9,13 @@ import scipy.sparse
 import cia_jax as cia
 
 from .measure import Side, Workload, best_of
-from .sweeps import grid
+from .problems import grid
 
 DISCOUNT, ERROR = 0.99, 0.01
 
 
-def hard(side):
-    mdp, arrays = grid(side)
+def hard(n_states):
+    mdp, arrays = grid(n_states)
     arrays = [np.asarray(x) for x in arrays]
     truth = true_values(*arrays)
     tolerance = ERROR / np.abs(truth).max()

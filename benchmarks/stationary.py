@@ -3,6 +3,7 @@
 Under `jit` both sides close over the model's fixed tables, as a user's likelihood does.
 """
 
+import itertools
 import os
 import tempfile
 from pathlib import Path
@@ -16,10 +17,11 @@ from scipy.sparse.csgraph import connected_components, dijkstra
 from scipy.sparse.linalg import splu
 
 import cia_jax as cia
-from cia_jax.examples.bus_engine import BUS_COSTS, bus_features
 
 from .measure import Side, Workload, compiled
+from .problems import simulate
 
+BUS_COSTS = (10.075, 2.293)
 MAPS = {48_147: "Berlin_0_256.map", 253_792: "maze512-32-9.map"}
 
 
@@ -27,9 +29,9 @@ def reward_of(features, weights):
     return (features * weights[..., None, None, :]).sum(-1)
 
 
-def simulate(mdp, discount, episodes, steps):
+def choices(mdp, discount, episodes, steps):
     plan = cia.solve(mdp, discount=discount)
-    return cia.Demonstrations.from_rollout(cia.rollout(jax.random.key(0), plan, episodes, steps))
+    return cia.Demonstrations.from_rollout(simulate(plan, episodes, steps))
 
 
 def likelihood_gradient(mdp, discount, demos):
@@ -41,15 +43,14 @@ def likelihood_gradient(mdp, discount, demos):
 
 
 def our_gradient(mdp, discount, demos, weights, features):
-    jax.clear_caches()  # Simulating the choices has traced parts of the solver.
     return compiled("cia_jax", likelihood_gradient(mdp, discount, demos), weights, features)
 
 
 def bus(batch, n_states):
     """The likelihood's gradient at one pair of costs, or at each of a batch."""
     discount, increments = 0.9999, (0.3919, 0.5953, 0.0128)
-    mdp = cia.examples.bus(increments=increments, n_states=n_states)
-    demos, features = simulate(mdp, discount, 37, 117), bus_features(n_states)
+    mdp = cia.examples.bus(*BUS_COSTS, increments=increments, n_states=n_states)
+    demos, features = choices(mdp, discount, 37, 117), cia.examples.bus_features(n_states)
     costs = BUS_COSTS * np.random.default_rng(0).uniform(0.7, 1.3, (*batch, 2))
     counts, state = np.zeros((n_states, 2)), np.arange(n_states)[:, None]
     np.add.at(counts, (demos.state, demos.action), 1)
@@ -86,7 +87,9 @@ def bus(batch, n_states):
     if batch:
         one = jax.jit(likelihood_gradient(mdp, discount, demos))
         members, table = list(jnp.asarray(costs)), jnp.asarray(features)
-        sides.append(Side("cia_jax, one by one", lambda: [one(x, table) for x in members]))
+        sides.append(
+            Side("cia_jax, one by one", lambda: [one(x, table) for x in members], read=np.stack)
+        )
     return Workload(sides, rtol=1e-6)
 
 
@@ -122,7 +125,7 @@ def life_cycle(n_states):
         initial=((age == 0) & (cell == 0)) / len(shocks),
         terminal=age == ages - 1,
     )
-    demos = simulate(mdp, discount, 150, ages - 1)
+    demos = choices(mdp, discount, 150, ages - 1)
 
     def likelihood(weights, features):
         def year(value, reward):
@@ -183,25 +186,33 @@ def corridor(n_states):
 
 
 def top_of_map(n_states):
-    """The smallest map with this many free cells, down to the row that completes them."""
+    """The smallest map with this many free cells, cut after them, and a mask of those cells."""
     name = MAPS[min(size for size in MAPS if size >= n_states)]
     rows = (Path(os.environ["CIA_JAX_DATA"]) / "maps" / name).read_text().split()[7:]
     height = 1 + np.searchsorted(np.cumsum([row.count(".") for row in rows]), n_states)
     header = ["type octile", f"height {height}", f"width {len(rows[0])}", "map"]
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, name)).write_text("\n".join(header + rows[:height]))
-        return cia.read_map(path)
+        return cia.read_map(path), np.array([list(row) for row in rows[:height]]) == "."
+
+
+def moves_between(free):
+    """The length of each of the eight moves that cuts no corner. Cells are in reading order."""
+    index = np.pad(np.where(free, free.cumsum().reshape(free.shape) - 1, -1), 1, constant_values=-1)
+    y, x = np.nonzero(index >= 0)
+    edges = []
+    for down, right in set(itertools.product((-1, 0, 1), repeat=2)) - {(0, 0)}:
+        ahead = index[y + down, x + right]
+        (state,) = np.nonzero((ahead >= 0) & (index[y + down, x] >= 0) & (index[y, x + right] >= 0))
+        edges.append((np.full(len(state), np.hypot(down, right)), state, ahead[state]))
+    length, *ends = map(np.concatenate, zip(*edges, strict=True))
+    return scipy.sparse.csr_array((length, np.int32(ends)), (len(y), len(y)))
 
 
 def shortest_path(n_states):
     """The cost from every cell to the last cell of the map's largest connected part."""
-    model = top_of_map(n_states)
-    state, _ = allowed = np.nonzero(model.slots >= 0)
-    lengths, ahead = model.features["length"][allowed], model.layout.neighbours()[allowed]
-    backwards = scipy.sparse.csr_array(
-        (lengths.astype(float), (ahead.astype(np.int32), state.astype(np.int32))),
-        (model.mdp.n_states,) * 2,
-    )
+    model, free = top_of_map(n_states)
+    backwards = moves_between(free)  # Every move can be undone at the same cost.
     part = connected_components(backwards)[1]
     goal = np.flatnonzero(part == np.bincount(part).argmax())[-1]
     mdp = model.with_goal(model.states[goal]).mdp

@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks import __main__ as runner
 from benchmarks import hlo, limits
-from benchmarks.__main__ import Entry, summary
-from benchmarks.measure import Side, Workload, measure
+from benchmarks.measure import Side, Workload, mean_and_error, measure
+from benchmarks.report import summary
+from benchmarks.workloads import WORKLOADS, Entry, select
 
 
 def test_no_size_is_a_power_of_two():
@@ -18,20 +20,57 @@ def test_no_size_is_a_power_of_two():
 
 def test_the_worst_size_is_judged_against_its_quickest_rival():
     def result(first_call, **ratios):
-        sides = {"cia_jax": 1, "cia_jax under vmap": 0.1} | ratios
+        sides = {"cia_jax": 1, "cia_jax, without jit": 4} | ratios
         rows = [{"side": s, "ratio": r, "first_call_seconds": first_call} for s, r in sides.items()]
         return {"sides": rows}
 
     rows = summary({"small": result(1, a=9, b=2), "large": result(5, a=3, b=4)})
-    assert rows["worst"] == {"ratio": 2, "first_call_seconds": 5}
+    assert rows["worst"] == {"ratio": 2, "without_jit": 0.5, "first_call_seconds": 5}
 
 
+@pytest.mark.parametrize("array", [np.array, jnp.array])
 @pytest.mark.parametrize("wrong", [[-np.inf, 2], [0, 1], [-np.inf, np.nan]])
-def test_sides_must_agree_where_some_values_are_infinite(wrong):
-    ours = Side("cia_jax", lambda: np.array([-np.inf, 1]))
+def test_sides_must_agree_where_some_values_are_infinite(wrong, array):
+    ours = Side("cia_jax", lambda: array([-np.inf, 1]))
     assert measure(Workload([ours, ours]), rounds=0)["sides"][1]["difference"] == 0
     with pytest.raises(AssertionError, match="theirs differs"):
-        measure(Workload([ours, Side("theirs", lambda: np.array(wrong))]), rounds=0)
+        measure(Workload([ours, Side("theirs", lambda: array(wrong))]), rounds=0)
+
+
+def test_a_large_array_does_not_excuse_a_small_one():
+    sides = [Side("cia_jax", lambda: (1e9, 1.0)), Side("theirs", lambda: (1e9, 2.0))]
+    with pytest.raises(AssertionError, match="theirs differs"):
+        measure(Workload(sides), rounds=0)
+
+
+def test_samples_must_agree_within_their_sampling_error():
+    def compare(shift):
+        ours, theirs = np.random.default_rng(0).normal(size=(2, 3, 10_000))
+        sides = [Side("cia_jax", lambda: ours), Side("theirs", lambda: theirs + shift)]
+        return measure(Workload(sides, statistic=mean_and_error), rounds=0)
+
+    assert compare(0)["sides"][1]["difference"] < 1e-12
+    with pytest.raises(AssertionError, match="theirs differs"):
+        compare([[0], [0.15], [0]])
+
+
+def test_a_failure_is_counted_and_the_rest_still_run(monkeypatch, tmp_path, capsys):
+    def build(theirs):
+        return Entry(lambda: Workload([Side("cia_jax", lambda: 1.0), Side("x", lambda: theirs)]))
+
+    monkeypatch.setattr(runner, "machine", dict)
+    monkeypatch.setitem(WORKLOADS, "wrong", build(2.0))
+    monkeypatch.setitem(WORKLOADS, "right", build(1.0))
+    options = ["--rounds=0", f"--json={tmp_path / 'out.json'}"]
+    assert runner.main(["wrong", "right", *options])
+    printed = capsys.readouterr().out
+    assert printed.index("wrong: FAILED") < printed.index("\nright\n")
+    assert not runner.main(["right", *options])
+
+
+def test_a_name_picks_its_workload_before_its_family():
+    assert select("sweep") == ["sweep"]
+    assert select("tiny") == ["tiny-policy", "tiny-occupancy", "tiny-discounted"]
 
 
 BLOCKS = """
