@@ -6,6 +6,7 @@ from importlib import metadata
 
 import jax
 from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 # An H100 SXM's published figures, as XLA's GpuTargetConfigProto.
 H100 = f"""
@@ -60,7 +61,7 @@ def target():
 
 def optimised_text(function, *arguments):
     """The HLO that the card would run."""
-    on_card = jax.sharding.SingleDeviceSharding(target()[0])
+    on_card = NamedSharding(Mesh([target()[0]], ("device",)), PartitionSpec())
 
     def placeholder(array):
         kind = jax.typeof(array)
