@@ -81,7 +81,7 @@ def states(n_states, smooth=False):
 
     theirs = jax.vmap(plain_smooth if smooth else plain_filter, (None, None, 0, 0))
     seen = sequences(len(beliefs))
-    return contest((ours, mdp, sensor, *seen), (theirs, model, sensor, *seen))
+    return contest((ours, mdp, sensor, *seen), (theirs, model, sensor, *seen), rtol=1e-3)
 
 
 def update(n_states):

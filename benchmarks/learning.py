@@ -40,7 +40,7 @@ def likelihood_gradient(n_states, maps, episodes):
 
 
 def layer(n_states):
-    return likelihood_gradient(n_states, ((30 if ON_CPU else 300) + n_states % 11,), 4)
+    return likelihood_gradient(n_states, ((33 if ON_CPU else 300) + n_states % 8,), 4)
 
 
 def panel(n_states):
