@@ -6,7 +6,6 @@ from importlib import metadata
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 # An H100 SXM's published figures, as XLA's GpuTargetConfigProto.
 H100 = f"""
@@ -61,7 +60,9 @@ def target():
 
 def optimised_text(function, *arguments):
     """The HLO that the card would run."""
-    on_card = NamedSharding(Mesh([target()[0]], ("device",)), PartitionSpec())
+    # A mesh, even of one device, compiles to a different program than a user's plain arrays do.
+    single = getattr(jax.sharding, "make_single_device_sharding", None)
+    on_card = (single or jax.sharding.SingleDeviceSharding)(target()[0])
 
     def placeholder(array):
         kind = jax.typeof(array)
