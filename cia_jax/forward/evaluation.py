@@ -79,7 +79,7 @@ def _with_horizon(problem: Problem, exact: bool) -> tuple[list[States], Lanes]:
 
     terms = terms_of(problem)
     last = [zero_values(terms)] + [zero_values(terms) + terms.terminal_value] * (1 + exact)
-    first, sums = backward(problem, terms, visit, last)
+    _, first, sums = backward(problem, terms, visit, last)
     return sums, status_of(problem, first)
 
 

@@ -15,6 +15,7 @@ from ..model.checks import as_array
 from ..model.mdp import MDP
 from ..model.memory import card_bytes
 from ..numerics.devices import everywhere, fetched, spread_of
+from ..numerics.hoisting import hoisted
 from ..numerics.records import record
 from ..numerics.unstable import is_staging, is_traced
 from ..planning.errors import raise_on_failure
@@ -85,7 +86,8 @@ def sweep(
     order = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
     if is_traced((mdp, options)) or is_staging():
         groups = everywhere(temperature)[order]
-        figures = lax.map(jax.checkpoint(lambda t: _figures(mdp, options, t)), groups)
+        each_group = hoisted(lambda t: _figures(mdp, options, t), groups[0])
+        figures = lax.map(jax.checkpoint(each_group), groups)
         rows = [x.reshape(-1, *others)[:count] for x in figures]
         return Sweep(rows[0], rows[1], rows[2], temperature.ravel(), rows[3])
     done, known = [], np.asarray(temperature)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..numerics.certainty import certainty_equivalent
-from ..numerics.control_flow import anywhere, if_any
-from ..numerics.pieces import Pieces, elementwise, where
+from ..numerics.control_flow import if_any, shortcut_unless
+from ..numerics.pieces import Pieces, exp, where
 from ..numerics.records import record
 from ..numerics.softmax import finite_part, log_of, log_ratio, scale, soft_maximum, weigh
 from .checks import ROW_TOLERANCE
@@ -48,7 +48,11 @@ class Dynamics:
         if storage.gathers:
             return listed
         # Lanes never differ in these: `over_lanes` maps over dense models outside its lanes.
-        matrices = jnp.where(probability > 0, probability, 0)[0].swapaxes(0, 1)
+        matrices = (
+            jnp.where(probability > 0, probability, 0)[0]
+            .swapaxes(0, 1)
+            .reshape(-1, storage.n_states)
+        )
         return Matrices(
             **vars(listed), matrices=matrices, support=(matrices > 0).astype(jnp.bfloat16)
         )
@@ -107,7 +111,7 @@ class Dynamics:
         listed = lax.stop_gradient(storage.flatten(arriving))
         # Unlike a scattered sum, a scattered maximum is the same in any order, so runs repeat.
         peak = finite_part(jax.ops.segment_max(listed, storage.slots()[1], storage.n_states))
-        shares = elementwise(jnp.exp)(arriving - storage.at_next_state(peak))
+        shares = exp(arriving - storage.at_next_state(peak))
         return peak + log_of(storage.into_states(shares))
 
     def under(self, policy: Actions) -> tuple["Dynamics", Actions]:
@@ -143,7 +147,7 @@ class Matrices(Dynamics):
     """Dense dynamics that all lanes share, so that an expectation is one product of matrices."""
 
     matrices: Array
-    """`[A, S, S]`."""
+    """`[A·S, S]`. With three axes, XLA would transpose it again at every step."""
     support: Array
     """1 where those are positive, in a type that an accelerator multiplies many times faster."""
 
@@ -159,7 +163,9 @@ class Matrices(Dynamics):
             return _product(self.matrices, x)
 
         # A sum is the quickest way to look for −inf.
-        return self.storage.split_actions(if_any(~jnp.isfinite(x.sum()), with_dead_ends, plain, x))
+        return self.storage.split_actions(
+            shortcut_unless(~jnp.isfinite(x.sum()), with_dead_ends, plain, x)
+        )
 
     def soft_mean(self, x: Outcomes, temperature: Lanes) -> Actions:
         ahead = jax.tree.leaves(x)[0]
@@ -169,19 +175,22 @@ class Matrices(Dynamics):
         peak = lax.stop_gradient(finite_part(ahead.max((0, 1, 2))))
         mass = self.pull(jnp.exp(log_ratio(ahead[:, 0, 0], peak, temperature)))
         lost = (mass < jnp.finfo(peak.dtype).tiny ** 0.25) & (self.excess > -1)
-        return lax.cond(
-            anywhere(lost.max() | (temperature == 0)),
+        return if_any(
+            lost.max() | (temperature == 0),
             lambda: Dynamics.soft_mean(self, x, temperature),
             lambda: peak + scale(temperature, log_of(mass)),
         )
 
     def log_push(self, log_mass: Actions) -> States:
-        terms = log_mass.joined()[:, :, None] + log_of(self.matrices)[..., None]
-        return soft_maximum(terms.reshape(-1, *terms.shape[2:]), jnp.ones((), terms.dtype))
+        terms = (
+            log_mass.joined().reshape(len(self.matrices), 1, -1) + log_of(self.matrices)[..., None]
+        )
+        return soft_maximum(terms, jnp.ones((), terms.dtype))
 
     def _mixed(self, shares: Array) -> Array:
-        return jnp.einsum("ast,asl->tsl", self.matrices, shares, precision=lax.Precision.HIGHEST)
+        matrices = self.matrices.reshape(*shares.shape[:2], -1)
+        return jnp.einsum("ast,asl->tsl", matrices, shares, precision=lax.Precision.HIGHEST)
 
 
 def _product(matrices: Array, x: Array) -> Array:
-    return jnp.matmul(matrices, x, precision=lax.Precision.HIGHEST)
+    return jnp.matmul(matrices, x, precision=lax.Precision.HIGHEST).reshape(-1, *x.shape)

@@ -5,11 +5,13 @@ whose length depends on the data. That takes longer than most kernels.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .hoisting import hoisted
 from .unstable import custom_vmap
 
 # On an accelerator, the iterations between two flags.
@@ -30,13 +32,27 @@ def on_cpu() -> Array:
     return lax.platform_dependent(cpu=lambda: True, default=lambda: False)
 
 
-def if_any(flags: Array, general: Callable, shortcut: Callable, *operands: Array) -> Array:
-    """`general(*operands)`. A CPU takes the shortcut, which must agree, if no flag is set."""
-    return lax.cond(anywhere(flags) | ~on_cpu(), general, shortcut, *operands)
+def if_any(flags: Array, general: Callable, quick: Callable, *operands: Array) -> Any:
+    """`general(*operands)` if any flag is set, and otherwise `quick(*operands)`."""
+    return _branch(anywhere(flags), general, quick, *operands)
+
+
+def shortcut_unless(flags: Array, general: Callable, quick: Callable, *operands: Array) -> Any:
+    """`if_any` on a CPU. An accelerator always runs `general`, and so reads no flag."""
+    return _branch(anywhere(flags) | ~on_cpu(), general, quick, *operands)
+
+
+def _branch(flag: Array, general: Callable, quick: Callable, *operands: Array) -> Any:
+    # Without the barrier XLA may run both sides, since it takes any reduction for cheap.
+    def guarded(*operands: Array) -> Any:
+        return general(*operands) + lax.optimization_barrier(0)
+
+    return lax.cond(flag, guarded, quick, *operands)
 
 
 def iterated(step: Callable[[Array], Array], x: Array, count: Array | int) -> Array:
     """`step` applied `count` times. A traced count must come from `in_blocks`."""
+    step = hoisted(step, x)
 
     def run(x: Array, count: Array | int) -> Array:
         return lax.fori_loop(0, count, jax.named_scope("iteration")(lambda _, x: step(x)), x)

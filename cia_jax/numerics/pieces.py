@@ -104,4 +104,4 @@ class Pieces:
 
 
 where, log, log1p = elementwise(jnp.where), elementwise(jnp.log), elementwise(jnp.log1p)
-zeros_like = elementwise(jnp.zeros_like)
+exp, zeros_like = elementwise(jnp.exp), elementwise(jnp.zeros_like)

@@ -23,6 +23,11 @@ def moving(tangents: Any) -> Any:
 
 def tangent_of(function: Callable, primals: tuple, tangents: tuple) -> Any:
     """The tangent of `function(*primals)`. Leaves whose tangent is None cost nothing."""
+    return with_tangent(function, primals, tangents)[1]
+
+
+def with_tangent(function: Callable, primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    """The function's result, and that tangent."""
     tree: Any
     leaves, tree = jax.tree.flatten(primals)
     slopes = tree.flatten_up_to(tangents)
@@ -32,7 +37,7 @@ def tangent_of(function: Callable, primals: tuple, tangents: tuple) -> Any:
         new = dict(zip(active, changed, strict=True))
         return function(*tree.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
-    return jax.jvp(restricted, [leaves[i] for i in active], [slopes[i] for i in active])[1]
+    return jax.jvp(restricted, [leaves[i] for i in active], [slopes[i] for i in active])
 
 
 def call_primitive(name: str, *rules: Callable) -> Callable:

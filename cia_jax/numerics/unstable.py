@@ -1,7 +1,9 @@
 """Every use of a JAX API that is experimental or low-level, so that a new JAX breaks one file."""
 
+import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -109,6 +111,36 @@ def call_on_buffers(function: Callable, like: Any, arguments: Any) -> Any:
     return buffer_callback(run, like, vmap_method="sequential")(arguments)
 
 
+class Literal(NamedTuple):
+    """A value that is written into a program."""
+
+    value: Any
+
+
+class Operation(NamedTuple):
+    """One equation of a `Trace`, from named values to named values."""
+
+    run: Callable[..., list]
+    arguments: list[Any]
+    results: list[int]
+
+
+def _bind(equation: Any, *arguments: Any) -> list:
+    primitive = equation.primitive
+    static = primitive.get_bind_params(equation.params)
+    with equation.ctx.manager:
+        results = primitive.bind(*arguments, **static)
+    return results if primitive.multiple_results else [results]
+
+
+def _called(equation: Any) -> Any:
+    """The jaxpr that an equation merely calls, if derivatives are left aside."""
+    if equation.primitive.name == "linear_map":
+        return equation.params["trace"]._jaxpr
+    key = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}.get(equation.primitive.name)
+    return None if key is None else equation.params[key]
+
+
 class Trace:
     """What a function does to arguments of given types."""
 
@@ -126,6 +158,33 @@ class Trace:
     def run(self, constants: Sequence, leaves: Sequence) -> list[Array]:
         """The leaves of the result. `constants` stand for the arrays that it closed over."""
         return jax.core.eval_jaxpr(self._jaxpr, constants, *leaves)  # type: ignore[arg-type]
+
+    def operations(self) -> tuple[list["Operation"], list[Any]]:
+        """What it computes, with the larger calls opened up, and the names of its results.
+
+        Values are named by numbers, the constants and then the arguments first, or are literals.
+        """
+        jaxpr: Any = self._jaxpr
+        given = len(self.constants) + len(jaxpr.invars)
+        numbers, found = itertools.count(given), []
+
+        def read(jaxpr: Any, inputs: Sequence) -> list[Any]:
+            names = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+            def name(atom: Any) -> Any:
+                return Literal(atom.val) if hasattr(atom, "val") else names[atom]
+
+            for equation in jaxpr.eqns:
+                arguments, inner = list(map(name, equation.invars)), _called(equation)
+                if inner is not None and len(inner.eqns) > 4:
+                    results = read(inner, [*map(Literal, inner.consts), *arguments])
+                else:
+                    results = [next(numbers) for _ in equation.outvars]
+                    found.append(Operation(functools.partial(_bind, equation), arguments, results))
+                names.update(zip(equation.outvars, results, strict=True))
+            return list(map(name, jaxpr.outvars))
+
+        return found, read(jaxpr, range(given))
 
     def fingerprint(self) -> tuple[Hashable, Any]:
         """Equal for traces that compute the same thing. Only its first part can be hashed."""

@@ -13,6 +13,7 @@ from .. import bellman
 from ..bellman import Terms
 from ..model.storage import Lanes, States
 from ..numerics.compensated import common_part
+from ..numerics.hoisting import hoisted
 from ..numerics.softmax import discounted
 from ..numerics.tables import blank_table, write_row
 from .problem import Problem
@@ -28,61 +29,78 @@ def solve(problem: Problem) -> Solution:
     """Fills the table of values, from the last step to the first."""
     terms, horizon = terms_of(problem), problem.horizon
 
-    def record(tables: Message, step: Array | int, message: Message) -> Message:
-        return jax.tree.map(lambda table, row: write_row(table, row, step), tables, message)
-
     last = last_message(terms, horizon)
-    tables = record(jax.tree.map(lambda x: blank_table(x, horizon + 1), last), horizon, last)
-    first, tables = backward(problem, terms, lambda x, at, new: record(x, at.step, new), tables)
-    return Solution(tables.offset, tables.relative, status_of(problem, first))
+    table = write_row(blank_table(last.relative, horizon + 1), last.relative, horizon)
+    offsets, first, table = backward(
+        problem, terms, lambda x, at, new: write_row(x, new, at.step), table
+    )
+    offset = jnp.concatenate([offsets, last.offset[None]]).transpose(2, 0, 1)
+    return Solution(offset, table, status_of(problem, first))
 
 
 def first_value(problem: Problem) -> tuple[Array, Lanes]:
     """The values `[L, S]` at step 0, and their status, with no table."""
-    first, _ = backward(problem, terms_of(problem), lambda *_: None, None, frugal=True)
+    _, first, _ = backward(problem, terms_of(problem), lambda *_: None, None, frugal=True)
     return (first.offset + first.relative).T, status_of(problem, first)
 
 
 def backward(
     problem: Problem, terms: Terms, visit: Callable, carry: Any, *, frugal: bool = False
-) -> tuple[Message, Any]:
-    """The message at step 0, and what `carry = visit(carry, stage, message)` made of each step.
+) -> tuple[Array, Message, Any]:
+    """Backs the values up from the horizon, and calls `carry = visit(carry, stage, relative)`.
 
     Steps run in blocks of one length, so that an accelerator never waits on a branch. The first few
     may be spare, and repeat the horizon itself, at which every state is terminal. If `frugal`, a
     derivative holds about 2√T steps at once and recomputes the rest.
+
+    Returns each step's offset `[T, 1, L]`, the message at step 0, and the last carry.
     """
     horizon, step_reward = problem.horizon, problem.options.step_reward
     block = min(horizon, min(_BLOCKS, key=lambda length: -horizon % length))
     n_blocks = -(-horizon // block)
-    n_runs = max(math.isqrt(horizon), 1) if frugal and n_blocks > math.isqrt(horizon) else 1
-    steps = jnp.arange(n_runs * -(-n_blocks // n_runs) * block, dtype=jnp.int32)
-    has_spare = len(steps) > horizon
+    n_runs = math.isqrt(horizon) if frugal and n_blocks > math.isqrt(horizon) else 1
+    starts = block * jnp.arange(n_runs * -(-n_blocks // n_runs), dtype=jnp.int32)
 
-    @jax.checkpoint
-    @jax.named_scope("backward_step")
-    def retreat(common: Lanes, state: tuple[Message, Any], step: Array) -> tuple[tuple, None]:
-        (ahead, carry), now = state, terms
-        shift = jnp.where(step % block == block - 1, common, 0)
-        if has_spare:
+    def retreat(relative: States, carry: Any, offsets: Array, start: Array, i: Array) -> tuple:
+        step, now = start + i, terms
+        if block * len(starts) > horizon:
             now = dataclasses.replace(terms, terminal=terms.terminal | (step >= horizon))
-            step = jnp.minimum(step, horizon)
-        offset = lax.stop_gradient(discounted(at_step(terms, step).discount, ahead.offset + shift))
-        stage = Stage(now, step_reward, horizon, step, ahead, offset)
-        message = Message(offset, bellman.backup(stage.centred, ahead.relative))
-        return (message, visit(carry, stage, message)), None
+        ahead = Message(offsets[i + 1], relative)
+        stage = Stage(now, step_reward, horizon, jnp.minimum(step, horizon), ahead, offsets[i])
+        relative = bellman.backup(stage.centred, relative)
+        return relative, visit(carry, stage, relative)
 
-    def one_block(state: tuple[Message, Any], steps: Array) -> tuple[tuple, None]:
-        common = _common_part(lax.stop_gradient(state[0].relative), terms.terminal)
-        return lax.scan(lambda *xs: retreat(common, *xs), state, steps, reverse=True)
+    last, zero = last_message(terms, horizon), jnp.int32(0)
+    one_step = hoisted(retreat, last.relative, carry, _offsets(terms, last, block), zero, zero)
+    one_step = jax.checkpoint(jax.named_scope("backward_step")(one_step))
 
-    def one_run(state: tuple, steps: Array) -> tuple[tuple, None]:
-        return lax.scan(one_block, state, steps, reverse=True)
+    def one_block(state: tuple[Message, Any], start: Array) -> tuple[tuple, Array]:
+        (ahead, carry), offsets = state, lax.stop_gradient(_offsets(terms, state[0], block))
+        relative, carry = lax.fori_loop(
+            0,
+            block,
+            lambda i, x: one_step(*x, offsets, start, block - 1 - jnp.int32(i)),
+            (ahead.relative, carry),
+        )
+        return (Message(offsets[0], relative), carry), offsets[:-1]
 
-    start, steps = (last_message(terms, horizon), carry), steps.reshape(n_runs, -1, block)
-    if n_runs == 1:
-        return one_run(start, steps[0])[0]
-    return lax.scan(jax.checkpoint(one_run), start, steps, reverse=True)[0]
+    def one_run(state: tuple, starts: Array) -> tuple[tuple, Array]:
+        return lax.scan(one_block, state, starts, reverse=True)
+
+    run = jax.checkpoint(one_run) if n_runs > 1 else one_run
+    (first, carry), offsets = lax.scan(run, (last, carry), starts.reshape(n_runs, -1), reverse=True)
+    return offsets.reshape(-1, *first.offset.shape)[:horizon], first, carry
+
+
+def _offsets(terms: Terms, ahead: Message, block: int) -> Array:
+    """`[block + 1, 1, L]`: an offset for each step of a block, and then that of the step after."""
+    # Terminal states below the rest are left out: a plan that gains for ever stays away from them.
+    relative = lax.stop_gradient(ahead.relative)
+    level = ahead.offset + common_part(relative, ~terms.terminal & (relative > -jnp.inf))
+    offsets = [ahead.offset]
+    for _ in range(block):
+        offsets.append(level := discounted(at_step(terms, 0).discount, level))
+    return jnp.stack(offsets[::-1])
 
 
 def last_message(terms: Terms, horizon: int) -> Message:
@@ -96,8 +114,3 @@ def status_of(problem: Problem, first: Message) -> Lanes:
     fits = (first.offset + first.relative < jnp.inf).all(0) & jnp.isfinite(first.offset[0])
     status = jnp.where(fits, Status.CONVERGED, Status.OUT_OF_PRECISION)
     return jnp.where(problem.valid, status, Status.BAD_INPUT).astype(jnp.int32)
-
-
-def _common_part(relative: States, terminal: States) -> Lanes:
-    # Terminal states below the rest are left out: a plan that gains for ever stays away from them.
-    return common_part(relative, ~terminal & (relative > -jnp.inf))

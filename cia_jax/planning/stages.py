@@ -14,7 +14,8 @@ from ..bellman import Terms
 from ..model.dynamics import Dynamics
 from ..model.rows import Rows
 from ..model.storage import Actions, States
-from ..numerics.control_flow import if_any
+from ..numerics.control_flow import shortcut_unless
+from ..numerics.hoisting import hoisted
 from ..numerics.softmax import Distribution, tie_tolerance
 from ..numerics.tables import blank_table, read_row, write_row
 from .centring import centred
@@ -78,7 +79,7 @@ class Stage:
 
         # The branch also makes XLA compute Q once, and not again inside each action's kernel.
         unrolled = self.terms.dynamics.storage.unrolled
-        tolerance = if_any(cold, tie, lambda: jnp.zeros_like(best)) if unrolled else tie()
+        tolerance = shortcut_unless(cold, tie, lambda: jnp.zeros_like(best)) if unrolled else tie()
         return bellman.policy(dataclasses.replace(self.centred, tie=tolerance), self.q)
 
     def dynamics(self, tilted: bool) -> Dynamics:
@@ -110,7 +111,7 @@ def tabulate(visit: Callable, start: Any, steps: int, first: Any = None) -> tupl
 
     A table that has a row in `first` begins with that row, and is one longer.
     """
-    visit = jax.checkpoint(visit)
+    visit = jax.checkpoint(hoisted(visit, start, jnp.int32(0)))
     structure: Any
     rows, structure = jax.tree.flatten(jax.eval_shape(visit, start, jnp.int32(0))[1])
     firsts = [None] * len(rows) if first is None else structure.flatten_up_to(first)
