@@ -11,7 +11,7 @@ lanes, one for each member of the batch, and `Actions` and `Outcomes` reduce ove
 """
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .model.dynamics import Dynamics
 from .model.storage import Actions, Lanes, Outcomes, States
@@ -97,10 +97,10 @@ def soft_value(
 
 
 def soft_policy(
-    q: Actions | Array, temperature: Lanes, prior: Prior, tie: Array | None = None
+    q: Actions | Array, temperature: Lanes, prior: Prior, best: Array | None = None
 ) -> Distribution:
-    """`π = w exp((Q − V)/β)`. At β = 0, the actions within `tie` of the best share it by w."""
-    return boltzmann(q, temperature, prior.weight, tie)
+    """`π = w exp((Q − V)/β)`. At β = 0, actions that reach `best` share it in proportion to w."""
+    return boltzmann(q, temperature, prior.weight, best)
 
 
 def backup(terms: Terms, value: States) -> States:
@@ -114,10 +114,11 @@ def greedy_backup(terms: Terms, value: States) -> States:
     return where(terms.terminal, terms.terminal_value, action_values(terms, value).max())
 
 
-def policy(terms: Terms, q: Actions) -> Distribution:
+def policy(terms: Terms, q: Actions, best: States | None = None) -> Distribution:
     """π at every state. A terminal state has nothing to choose."""
-    tie = None if terms.tie is None else terms.dynamics.storage.at_rows(terms.tie)
-    probability, log = soft_policy(q, terms.temperature, terms.prior, tie)
+    if terms.tie is not None:
+        best = q.max() - terms.dynamics.storage.at_rows(lax.stop_gradient(terms.tie))
+    probability, log = soft_policy(q, terms.temperature, terms.prior, best)
     return Distribution(where(terms.terminal, 0, probability), where(terms.terminal, -jnp.inf, log))
 
 

@@ -73,8 +73,10 @@ class Chooser:
         """For one belief `[S, L]` with Q `[A, L]`. Actions within `tie` of the best are equal."""
         chance, going = self.going(belief)
         q = jnp.where(chance > 0, q, -jnp.inf)[:, None]
-        tie *= self.temperature == 0
-        policy = bellman.soft_policy(q, self.temperature, self._prior(going[None]), tie).probability
+        best = q.max(0) - jax.lax.stop_gradient(tie * (self.temperature == 0))
+        policy = bellman.soft_policy(
+            q, self.temperature, self._prior(going[None]), best
+        ).probability
         ended = expectation(jnp.where(self.terminal, belief, 0), self.terminal_value)
         value = ended + weigh(chance, self.value(going[None], q)[0])
         ok &= belief.sum(0) > 0

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from ..model import checks
-from ..model.dynamics import Dynamics
 from ..model.mdp import MDP
 from ..model.memory import require_device_memory
 from ..numerics.failure import nan_unless
@@ -165,7 +164,7 @@ def _goals(plan: Plan, path: Array, actions: Array, sensor: Array | None, prior:
             )[1]
 
         if sensor is None:
-            return _watched(dynamics, policy_at, path, actions, moves).transpose(2, 1, 0)
+            return _watched(problem, policy_at, path, actions, moves).transpose(2, 1, 0)
         return jax.vmap(glimpsed)(path, actions, moves).transpose(2, 0, 1)
 
     likelihood = over_members(kernel, plan, plan.log_policy).reshape(len(prior), -1, steps + 1)
@@ -188,24 +187,27 @@ def _only(taken: Array, log_policy: Array) -> Array:
 
 
 def _watched(
-    dynamics: Dynamics,
+    problem: Problem,
     policy_at: Callable[[Array], Array],
     path: Array,
     actions: Array,
     moves: Array,
 ) -> Array:
     """`[T+1, N, L]`: the log-likelihood of N paths so far. It reads only the states on them."""
-    storage = dynamics.storage
-    chances = [storage.flatten(x) for x in (dynamics.probability, dynamics.onward)]
+    storage, given = problem.storage, problem.mdp
+    chances = [jnp.where(given.probability > 0, given.probability, 0)] * 2
+    if given.terminated is not None:
+        chances[1] = jnp.where(given.terminated, 0, chances[0])
+    chances = [x.reshape(len(x), -1).T for x in chances]
 
     def advance(totals: list[Array], columns: tuple) -> tuple[list[Array], Array]:
         """Carries the log-likelihood of the path, and of the path with its episode still going."""
         step, here, there, taken, moved = columns
         here = jnp.clip(here, 0, storage.n_states - 1)
-        slot, real = storage.outcomes_of(here)
-        fits = real & ((there == MISSING) | (storage.state_at(slot) == there))
+        next_state, source = storage.outcomes_of(here)
+        fits = (source >= 0) & ((there == MISSING) | (next_state == there))
         chosen = totals[1] + _only(taken[:, None], policy_at(step)[:, here])
-        arrivals = [jnp.where(fits[..., None], chance[slot], 0).sum(0) for chance in chances]
+        arrivals = [jnp.where(fits[..., None], chance[source], 0).sum(0) for chance in chances]
         totals = [
             jnp.where(moved[:, None], log_total(chosen + log_of(arrives)), total)
             for arrives, total in zip(arrivals, totals, strict=True)

@@ -54,6 +54,7 @@ def evaluated(plan: Plan) -> tuple[Evaluation, Array]:
         if plan.horizon is None:
             sums, status = _with_no_horizon(problem, solution, exact), solution.status
         else:
+            problem = problem.vectorised()
             sums, status = _with_horizon(problem, exact)
         entropy, *returns = (weigh(problem.mdp.initial.T, x).sum(0) for x in sums)
         ok = status == Status.CONVERGED

@@ -46,7 +46,9 @@ def _marginals(plan: Plan, tilted: bool) -> Marginals:
     def kernel(problem: Problem, solution: Solution) -> Marginals:
         start, ok = origin(problem, solution, tilted)
         run = _visits if plan.horizon is None else _probabilities
-        return jax.tree.map(lambda x: nan_unless(ok, x), run(problem, solution, start, tilted))
+        result = jax.tree.map(lambda x: nan_unless(ok, x), run(problem, solution, start, tilted))
+        by_action = result.state_action.reshape(*result.state_action.shape[:-1], len(start), -1)
+        return Marginals(result.state, by_action)
 
     return over_members(kernel, plan)
 
@@ -70,8 +72,7 @@ def _probabilities(problem: Problem, solution: Solution, start: States, tilted: 
         going = dynamics.push(flow)
         return going, (going + _ended(dynamics, flow), by_state(flow))
 
-    _, (state, pair) = walk(problem, solution, visit, start, first=(start, None))
-    return Marginals(state, pair.reshape(*pair.shape[:2], len(start), -1))
+    return Marginals(*walk(problem, solution, visit, start))
 
 
 def _visits(problem: Problem, solution: Solution, start: States, tilted: bool) -> Marginals:
@@ -81,4 +82,4 @@ def _visits(problem: Problem, solution: Solution, start: States, tilted: bool) -
     visits -= jax.lax.stop_gradient(jnp.minimum(visits, 0))
     state = visits + _ended(chain.dynamics, chain.flow * visits)
     acting = jnp.where(plan.resting, 0, visits)
-    return Marginals(state.T, (acting * plan.policy.probability).joined().T)
+    return Marginals(state.T, by_state(acting * plan.policy.probability).T)

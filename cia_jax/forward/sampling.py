@@ -2,32 +2,37 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .. import bellman
 from ..model import checks
-from ..model.dynamics import Dynamics
-from ..model.inverse_cdf import InverseCDF
+from ..model.inverse_cdf import InverseCDF, drawn
 from ..model.memory import require_device_memory
 from ..model.rows import rows_pay
-from ..model.storage import Actions, pick
+from ..model.storage import Storage, pick
+from ..numerics.hoisting import hoisted
 from ..numerics.records import record
 from ..numerics.softmax import discounted, scale
+from ..numerics.tables import flip
 from ..numerics.unstable import is_traced
 from ..planning.plan import Plan, over_members, require_plan, stage_of
 from ..planning.problem import Problem
 from ..planning.solution import Solution
 from ..planning.stages import Stage
+from ..planning.stationary import Stationary
 from ..planning.terms import terms_of
 from .marginals import origin
 
 # With no horizon and no `steps`, episodes run until they end or the discount has fallen this far.
 _NEGLIGIBLE = 1e-4
 _TRIAL_STEPS = (128, 1024, 10_000)
+# Q at every state costs this share of a table of the policy.
+_Q_ALONE = 0.1
 
 
 @record
@@ -102,88 +107,80 @@ def _trimmed(episodes: Episodes) -> Episodes:
     return jax.device_put(Episodes(*rows, e.total_return, e.ended))
 
 
-class _Move(NamedTuple):
-    """One step of every episode, `[N, L]`. Where there is no action to take, that is −1."""
-
-    action: Array
-    reward: Array
-    next_state: Array
-    terminated: Array
-
-
-class _Outcomes(NamedTuple):
-    """A problem's outcomes as lists to draw from."""
-
-    problem: Problem
-    chances: InverseCDF
-    reward: Array | None
-    terminated: Array | None
-
-    @classmethod
-    def of(cls, problem: Problem, dynamics: Dynamics) -> Self:
-        storage, paid, ends = problem.storage, problem.mdp.outcome_reward, dynamics.terminated
-        return cls(
-            problem,
-            InverseCDF.of_outcomes(storage, dynamics.probability),
-            None if paid is None else storage.flatten(storage.per_outcome(paid)),
-            None if ends is None else storage.flatten(ends),
-        )
-
-    def move(self, actions: InverseCDF, state: Array, step: Array, uniform: Array) -> _Move:
-        """Draws an action and then its outcome, by two uniform numbers for each episode."""
-        storage, extra = self.problem.storage, self.problem.options.step_reward
-        n_rows = len(actions.totals) // storage.n_actions
-        action = actions.draw(uniform[0], state, n_rows, storage.n_actions)
-        first, stride, width = storage.find(state, jnp.maximum(action, 0))
-        slot = first + stride * self.chances.draw(uniform[1], first, stride, width)
-
-        paid = storage.per_action(self.problem.mdp.reward)
-        paid = (paid if extra is None else paid + storage.per_action(extra, step)).joined()
-        reward = pick(paid.reshape(-1, paid.shape[-1]), action * n_rows + state)
-        reward += 0 if self.reward is None else pick(self.reward, slot)
-        ends = (
-            jnp.zeros_like(slot, bool) if self.terminated is None else pick(self.terminated, slot)
-        )
-        return _Move(action, reward, storage.state_at(slot), ends)
-
-
-def _choices(policy: Actions) -> InverseCDF:
-    return InverseCDF.of(policy.joined())
-
-
-def _mover(
+def _drawer(
     problem: Problem, solution: Solution, episodes: int, steps: int, tilted: bool
 ) -> Callable:
-    """A function `(state, step, uniform) -> _Move`, which works out no more policy than it must."""
-    n_lanes, horizon = problem.n_lanes, problem.options.horizon
+    """A function `(state, step, uniform) -> (action, outcome)`, on arrays `[N, L]`.
 
-    def where_episodes_are(state: Array, step: Array, uniform: Array) -> _Move:
+    An outcome is a place among those of its action. Where there is no action to take, that is −1.
+    """
+    storage, n_lanes, terms = problem.storage, problem.n_lanes, terms_of(problem)
+    real = InverseCDF.of_outcomes(storage, terms.dynamics.probability)
+
+    def outcome(chances: InverseCDF, of: Storage, state: Array, action: Array, u: Array) -> Array:
+        return chances.draw(u, *of.find(state, jnp.maximum(action, 0)))
+
+    def chances_at(at: Stage | Stationary) -> InverseCDF:
+        dynamics = at.dynamics(tilted)
+        return InverseCDF.of_outcomes(dynamics.storage, dynamics.probability) if tilted else real
+
+    def where_episodes_are(state: Array, step: Array, uniform: Array) -> tuple[Array, Array]:
         lane = jnp.arange(n_lanes, dtype=jnp.int32).repeat(episodes)
-        rows, uniform = problem.at_rows(lane, state.T.ravel()), uniform.mT.reshape(2, 1, -1)
+        rows, (first, second) = problem.at_rows(lane, state.T.ravel()), uniform.mT.reshape(2, 1, -1)
         at = stage_of(rows, solution, step)
-        outcomes, actions = _Outcomes.of(rows, at.dynamics(tilted)), _choices(at.policy.probability)
-        move = outcomes.move(actions, jnp.zeros_like(lane)[None], step, uniform)
-        return jax.tree.map(lambda x: x.reshape(n_lanes, episodes).T, move)
+        action = drawn(at.policy.probability, first)
+        if tilted:
+            place = outcome(chances_at(at), rows.storage, jnp.zeros_like(action), action, second)
+            return action.reshape(n_lanes, -1).T, place.reshape(n_lanes, -1).T
+        action = action.reshape(n_lanes, -1).T
+        return action, outcome(real, storage, state, action, uniform[1])
 
-    if rows_pay(problem.storage, episodes * steps, 1 if horizon is None else steps):
-        return where_episodes_are
-    if horizon is None:
-        at = stage_of(problem, solution, None)
-        outcomes, actions = (
-            _Outcomes.of(problem, at.dynamics(tilted)),
-            _choices(at.policy.probability),
-        )
-        return lambda *now: outcomes.move(actions, *now)
-
-    terms = terms_of(problem)
-    real = _Outcomes.of(problem, terms.dynamics)
-
-    def everywhere(state: Array, step: Array, uniform: Array) -> _Move:
+    def from_every_q(state: Array, step: Array, uniform: Array) -> tuple[Array, Array]:
         at = Stage.of(terms, problem.options.step_reward, solution, step)
-        outcomes = _Outcomes.of(problem, at.dynamics(tilted)) if tilted else real
-        return outcomes.move(_choices(at.policy.probability), state, step, uniform)
+        q, weight = jax.tree.map(
+            lambda x: jax.vmap(pick, (0, None))(x, state), (at.q, terms.prior.weight)
+        )
+        policy = bellman.soft_policy(
+            q, terms.temperature, bellman.Prior(weight), pick(at.best, state)
+        )
+        action = drawn(policy.probability, uniform[0])
+        return action, outcome(chances_at(at), storage, state, action, uniform[1])
 
-    return everywhere
+    horizon = problem.options.horizon
+    if rows_pay(
+        storage, episodes * steps, 1 if horizon is None else steps * (1 if tilted else _Q_ALONE)
+    ):
+        return where_episodes_are
+    if horizon is not None:
+        return from_every_q
+    plan = Stationary.of(problem, solution)
+    actions, chances = InverseCDF.of(plan.policy.probability.joined()), chances_at(plan)
+
+    def from_tables(state: Array, _: Array, uniform: Array) -> tuple[Array, Array]:
+        action = actions.draw(uniform[0], state, storage.n_states, storage.n_actions)
+        return action, outcome(chances, storage, state, action, uniform[1])
+
+    return from_tables
+
+
+def _move(problem: Problem, state: Array, action: Array, outcome: Array, step: Array) -> tuple:
+    """The reward, the next state, and whether the outcome ends the episode."""
+    storage, mdp, extra = problem.storage, problem.mdp, problem.options.step_reward
+    first, stride, _ = storage.find(state, action)
+    slot = first + stride * outcome
+
+    def of_action(x: Array) -> Array:
+        return pick(x.reshape(len(x), -1).T, state * x.shape[-1] + action * (x.shape[-1] > 1))
+
+    def of_outcome(x: Array | None) -> Array | bool:
+        return False if x is None else pick(storage.flatten(storage.per_outcome(x)), slot)
+
+    reward = of_action(mdp.reward) + (0 if extra is None else of_action(extra[:, step]))
+    return (
+        reward + of_outcome(mdp.outcome_reward),
+        storage.state_at(slot),
+        of_outcome(mdp.terminated),
+    )
 
 
 class _Walkers(NamedTuple):
@@ -199,7 +196,7 @@ class _Walkers(NamedTuple):
 def _episodes(key: Array, plan: Plan, episodes: int, steps: int, tilted: bool) -> Episodes:
     def kernel(problem: Problem, solution: Solution, uniforms: Array) -> Episodes:
         terms, uniforms = terms_of(problem), jnp.moveaxis(uniforms, 0, -1)
-        mover = _mover(problem, solution, episodes, steps, tilted)
+        draw = _drawer(problem, solution, episodes, steps, tilted)
         # Resting for ever is an end too, and is worth 0.
         resting = False if solution.resting is None else solution.resting.T & ~terms.terminal
         stops, prize = terms.terminal | resting, jnp.where(resting, 0, terms.terminal_value)
@@ -211,23 +208,24 @@ def _episodes(key: Array, plan: Plan, episodes: int, steps: int, tilted: bool) -
             total += jnp.where(ends, scale(discount, pick(prize, state)), 0)
             return _Walkers(jnp.where(ends, -1, state), discount, total)
 
-        def advance(walkers: _Walkers, inputs: tuple[Array, Array]) -> tuple[_Walkers, tuple]:
-            move, going = mover(jnp.maximum(walkers.state, 0), *inputs), walkers.state >= 0
-            acts = going & (move.action >= 0)
-            reward, arrived = jnp.where(acts, move.reward, 0), jnp.where(acts, move.next_state, -1)
+        def advance(walkers: _Walkers, step: Array) -> tuple[_Walkers, list]:
+            state, going = jnp.maximum(walkers.state, 0), walkers.state >= 0
+            action, outcome = draw(state, step, uniforms[step + 1])
+            reward, arrived, ends = _move(problem, state, jnp.maximum(action, 0), outcome, step)
+            acts = going & (action >= 0)
+            reward, arrived = jnp.where(acts, reward, 0), jnp.where(acts, arrived, -1)
             earned = jnp.where(going & ~acts, -jnp.inf, scale(walkers.discount, reward))
             discount = discounted(terms.discount, walkers.discount)
-            walkers = stopped(_Walkers(arrived, discount, walkers.total + earned), move.terminated)
-            return walkers, (arrived, jnp.where(acts, move.action, -1), reward)
+            walkers = stopped(_Walkers(arrived, discount, walkers.total + earned), ends)
+            return walkers, [x.T.ravel() for x in (arrived, jnp.where(acts, action, -1), reward)]
 
         start, ok = origin(problem, solution, tilted)
         first = InverseCDF.of(start[:, None]).draw(uniforms[0, 0], jnp.int32(0), 1, len(start))
         first, total = jnp.where(ok, first, -1), jnp.where(ok, 0 * uniforms[0, 0], jnp.nan)
         walkers = stopped(_Walkers(first, jnp.ones_like(total), total), False)
-        walkers, rows = lax.scan(
-            advance, walkers, (jnp.arange(steps, dtype=jnp.int32), uniforms[1:])
-        )
-        state, action, reward = (x.T for x in rows)
+        one_step = hoisted(advance, walkers, jnp.int32(0))
+        walkers, rows = lax.scan(one_step, walkers, jnp.arange(steps, dtype=jnp.int32))
+        state, action, reward = (flip(x).reshape(-1, episodes, steps) for x in rows)
         return Episodes(
             state=jnp.concatenate([first.T[..., None], state], axis=-1),
             action=action,

@@ -20,6 +20,21 @@ def _running_total(weights: Array) -> Array:
     return lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights, 0), 0), 0)
 
 
+def drawn(weights: Pieces, uniform: Array) -> Array:
+    """A place along the first axis, for weights that serve one draw each. All zeros give −1."""
+    parts = weights.parts if len(weights.parts) > 1 else [_running_total(weights.parts[0])]
+    totals = Pieces(itertools.accumulate(parts))
+    mass = totals.parts[-1][-1]
+    return jnp.where(
+        mass > 0, (totals <= _target(uniform, mass)).astype(jnp.int32).sum(), -1
+    ).astype(jnp.int32)
+
+
+def _target(uniform: Array, mass: Array) -> Array:
+    """A point under the whole mass, even after rounding."""
+    return jnp.minimum(uniform, 1 - jnp.finfo(mass.dtype).eps) * mass
+
+
 class InverseCDF(NamedTuple):
     """Many distributions, as running totals that are searched in logarithmic time."""
 
@@ -42,7 +57,7 @@ class InverseCDF(NamedTuple):
     def draw(self, uniform: Array, first: Array, stride: Any, width: Any) -> Array:
         """The place of the drawn choice in its distribution, or −1 if that is all zeros."""
         mass = pick(self.totals, first + stride * (width - 1))
-        target = jnp.minimum(uniform * mass, jnp.nextafter(lax.stop_gradient(mass), 0))
+        target = _target(uniform, mass)
 
         def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
             low, high = bounds

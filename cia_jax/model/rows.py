@@ -22,7 +22,7 @@ _PRODUCT_SPEED = 8
 _UNROLLED_WORK = 2**14
 
 
-def rows_pay(storage: Storage, n_rows: int, n_tables: int) -> bool:
+def rows_pay(storage: Storage, n_rows: int, n_tables: float) -> bool:
     """Whether so many rows cost less than backing up every state, so many times."""
     whole = (
         n_tables * sum(map(math.prod, storage.shapes)) / (1 if storage.gathers else _PRODUCT_SPEED)
@@ -45,9 +45,11 @@ class Rows(Storage):
     def of(cls, storage: Storage, lane: Array, state: Array) -> Self:
         """The rows `[R]` of a model's storage."""
         state = state.astype(jnp.int32)
-        slot, real = storage.outcomes_of(state)
-        states = jnp.concatenate([state[None], storage.state_at(slot).reshape(-1, len(state))])
-        source = jnp.where(real, storage.source_at(slot), -1)[:, :, None]
+        next_state, source = storage.outcomes_of(state)
+        states, source = (
+            jnp.concatenate([state[None], next_state.reshape(-1, len(state))]),
+            source[:, :, None],
+        )
         unrolled = source.size >= _UNROLLED_WORK
         return cls(len(states), storage.n_actions, lane, states, source, unrolled=unrolled)
 
@@ -63,10 +65,14 @@ class Rows(Storage):
     def per_lane(self, x: Array) -> Lanes:
         return self._read(x) if len(x) > 1 else x
 
-    def per_state(self, x: Array, step: Array | None = None) -> States:
-        """From `[L, S]` or `[L, 1]`. With `step`, there is an axis of steps after the lanes."""
-        states = self.states if x.shape[-1] > 1 else self.states[:1]
-        return self._read(x, states) if step is None else self._read(x, step, states)
+    def per_state(self, x: Array) -> States:
+        return self._read(x, self._states_of(x))
+
+    def at_step(self, table: Array, step: Array, lanes: int) -> States:
+        return self._read(table, step, self._states_of(table))
+
+    def _states_of(self, x: Array) -> Array:
+        return self.states if x.shape[-1] > 1 else self.states[:1]
 
     def per_action(self, x: Array, step: Array | None = None) -> Actions:
         index = self.states[0], jnp.arange(self.n_actions, dtype=jnp.int32)[:, None, None]
@@ -86,7 +92,3 @@ class Rows(Storage):
 
     def into_states(self, x: Outcomes) -> States:
         return jnp.pad(self.flatten(x), ((1, 0), (0, 0)))
-
-    def state_at(self, slot: Array) -> Array:
-        """For slots `[1, R]`, the next state in the whole model."""
-        return self.states.at[1 + slot, jnp.arange(len(self.lane))].get(mode="clip")

@@ -41,10 +41,11 @@ class Sparse(Storage):
             return super().per_outcome(x)
         return self.split_outcomes([_padded(x.T, edge) for edge in self.layout.edge])
 
-    def source_at(self, slot: Array) -> Array:
-        if self.layout.edge is None:
-            return super().source_at(slot)
-        return take(jnp.concatenate([edge.ravel() for edge in self.layout.edge]), slot)
+    def outcomes_of(self, state: Array) -> tuple[Array, Array]:
+        edge, next_state = self.layout.edge, take(self.layout.next_state[0].T, state).T
+        return next_state, super().outcomes_of(state)[1] if edge is None else take(
+            edge[0].T, state
+        ).T
 
     def at_next_state(self, x: States) -> Outcomes:
         def gather(storage: Storage, x: States) -> Outcomes:
@@ -202,6 +203,13 @@ class Ragged(Sparse):
             stride, width = jnp.where(inside, size, stride), jnp.where(inside, k, width)
             slots_before += k * size
         return first, stride, width
+
+    def outcomes_of(self, state: Array) -> tuple[Array, Array]:
+        first, stride, width = self.find(state, jnp.arange(self.n_actions)[:, None])
+        outcome = jnp.arange(self.widest, dtype=jnp.int32)[:, None, None]
+        slot = jnp.where(outcome < width, first + stride * outcome, 0)
+        edges = jnp.concatenate([edge.ravel() for edge in self.layout.edge or ()])
+        return self.state_at(slot), jnp.where(outcome < width, take(edges, slot), PADDING)
 
     def _chunk_of_outcomes(self) -> tuple[Layout, Callable]:
         layout, kept = of_pairs(self.layout, self._chosen(self._place, -1))

@@ -11,11 +11,13 @@ from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..numerics.pieces import Pieces, where
 from ..numerics.primitives import linear_map
 from ..numerics.records import record, static
+from ..numerics.tables import read_row
 from .schedule import Schedule
 
 T = TypeVar("T")
@@ -96,6 +98,10 @@ class Storage:
     def per_state(self, x: Array) -> States:
         """From `[L, S]` or `[L, 1]`."""
         return x.T
+
+    def at_step(self, table: Array, step: Array, lanes: int) -> States:
+        """`per_state` for one step of `[L, T, S]`, in so many lanes."""
+        return read_row(table, step, lanes)
 
     def per_action(self, x: Array, step: Array | None = None) -> Actions:
         """From `[L, S, A]` or `[L, S, 1]`. With `step`, from that step of `[L, T, S, A]`."""
@@ -204,24 +210,19 @@ class Storage:
         """The next state of each of these slots."""
         return self.slots()[1].at[slot].get(mode="clip")
 
-    def source_at(self, slot: Array) -> Array:
-        """Each slot's flat place in the order of the model's constructor, or −1 for padding."""
-        ((width, n_actions, n_states),) = self.shapes
-        outcome, action, state = slot // (n_actions * n_states), slot // n_states, slot % n_states
-        return (state * n_actions + action % n_actions) * width + outcome
-
     def find(self, state: Array, action: Array) -> tuple[Array, Any, Any]:
         """The first slot of a pair's outcomes, the stride between them, and their number."""
         ((width, n_actions, n_states),) = self.shapes
         return action * n_states + state, n_actions * n_states, width
 
     def outcomes_of(self, state: Array) -> tuple[Array, Array]:
-        """The slots `[K, A, R]` of the outcomes of states `[R]`, and which of them are real."""
-        first, stride, width = self.find(
-            state, jnp.arange(self.n_actions, dtype=state.dtype)[:, None]
-        )
-        outcome = jnp.arange(self.widest, dtype=state.dtype)[:, None, None]
-        return jnp.where(outcome < width, first + stride * outcome, 0), outcome < width
+        """The next state of each outcome `[K, A, R]` of the states `[R]`, and where it was given.
+
+        That is its flat place in the order of the model's constructor, or −1 for padding.
+        """
+        order = np.arange(self.n_actions * self.widest, dtype=np.int32).reshape(self.n_actions, -1)
+        source = state * order.size + order.T[..., None]
+        return jnp.broadcast_to(order[0][:, None, None], source.shape), source
 
 
 def is_outcomes(x: Any) -> bool:

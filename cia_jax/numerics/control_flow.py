@@ -42,6 +42,14 @@ def shortcut_unless(flags: Array, general: Callable, quick: Callable, *operands:
     return _branch(anywhere(flags) | ~on_cpu(), general, quick, *operands)
 
 
+def apart(function: Callable[..., Array], *operands: Any) -> Array:
+    """`function(*operands)`, which on a CPU is not fused with what computes the operands."""
+    function = jax.jit(function)  # So that it is traced once.
+    like = jax.eval_shape(function, *operands)
+    always = lax.optimization_barrier(True) | ~on_cpu()
+    return lax.cond(always, function, lambda *_: jnp.zeros_like(like), *operands)
+
+
 def _branch(flag: Array, general: Callable, quick: Callable, *operands: Array) -> Any:
     # Without the barrier XLA may run both sides, since it takes any reduction for cheap.
     def guarded(*operands: Array) -> Any:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .pieces import elementwise
 from .primitives import linear_map
 
 
@@ -23,7 +24,12 @@ def nan_unless(ok: Array, x: Array) -> Array:
 
     A gradient is NaN if the result depends on a failed entry, and untouched if not.
     """
-    ok = ok.reshape(ok.shape + (1,) * (x.ndim - ok.ndim))
+    return nan_outside(ok.reshape(ok.shape + (1,) * (x.ndim - ok.ndim)), x)
+
+
+@elementwise
+def nan_outside(ok: Array, x: Array) -> Array:
+    """`nan_unless` for an `ok` that broadcasts against `x`, as a flag for each lane does."""
     return linear_map(_spoil, _spoil_if_used, ok, x)
 
 

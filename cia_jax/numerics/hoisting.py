@@ -45,7 +45,8 @@ def hoisted(body: Callable, *like: Any) -> Callable:
 
 def _evaluated(operations: list[Operation], constants: list) -> tuple[dict, list[Operation]]:
     """The constant values that the body needs, and the operations that are left to it."""
-    values, kept, remaining = dict(enumerate(constants)), set(), []
+    kept: set[int] = set()
+    values, remaining = dict(enumerate(constants)), []
     # The numbers that each constant value is made from: fewer than its size if it is a broadcast.
     content = {name: np.size(x) for name, x in values.items()}
     for operation in operations:

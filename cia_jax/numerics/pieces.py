@@ -98,10 +98,11 @@ class Pieces:
     __lt__, __gt__ = _operator(operator.lt), _operator(operator.gt)
     __le__, __ge__ = _operator(operator.le), _operator(operator.ge)
     __neg__, __abs__ = _operator(operator.neg), _operator(abs)
+    __rtruediv__ = _operator(operator.truediv, swapped=True)
     __truediv__, __invert__ = _operator(operator.truediv), _operator(operator.invert)
     __eq__: Any = _operator(operator.eq)
     __ne__: Any = _operator(operator.ne)
 
 
-where, log, log1p = elementwise(jnp.where), elementwise(jnp.log), elementwise(jnp.log1p)
-exp, zeros_like = elementwise(jnp.exp), elementwise(jnp.zeros_like)
+where, exp, log1p = elementwise(jnp.where), elementwise(jnp.exp), elementwise(jnp.log1p)
+zeros_like = elementwise(jnp.zeros_like)

@@ -5,13 +5,15 @@ masked twice, before and after: one `where` hides the value but leaves 0 · inf 
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .pieces import Pieces, elementwise, log, log1p, where
+from .elementary import exp2, log
+from .pieces import Pieces, elementwise, log1p, where
 from .primitives import moving, tangent_of
 
 
@@ -68,10 +70,10 @@ def _ratio(x: Array, peak: Array, temperature: Array, ties: bool) -> Array:
     huge, warm = float(limits.max) ** 0.49, temperature > 0
     gap = jnp.maximum(x - jnp.maximum(peak, limits.min), -huge)
     gap = jnp.where(warm, gap, lax.stop_gradient(gap))  # Or its tangent could overflow.
-    coldness = jnp.where(warm, 1 / jnp.maximum(temperature, 1 / huge), huge**2)
+    coldness = jnp.where(warm, math.log2(math.e) / jnp.maximum(temperature, 1 / huge), huge**2)
     if ties:
-        return jnp.where(warm | (gap >= 0), jnp.exp(_at_most_0(gap) * (coldness * warm)), 0)
-    return jnp.exp(gap * coldness)
+        return jnp.where(warm | (gap >= 0), exp2(_at_most_0(gap) * (coldness * warm)), 0)
+    return exp2(gap * coldness)
 
 
 class Distribution(NamedTuple):
@@ -93,20 +95,21 @@ class Distribution(NamedTuple):
         return (self.probability * surprise).sum(0)
 
 
-def boltzmann(x: Any, temperature: Array, weight: Any = None, tie: Any = None) -> Distribution:
+def boltzmann(x: Any, temperature: Array, weight: Any = None, peak: Any = None) -> Distribution:
     """Probabilities in proportion to `weight · exp(x/β)`. If all of `x` is −inf they are all 0.
 
-    Entries within `tie` of the largest count as the largest.
+    `peak` is their maximum by default. If it is less, all that reach it are tied for the largest.
     """
     x = x if weight is None else where(weight > 0, x, -jnp.inf)
     # The peak keeps its derivative, which takes a large common part out of the others' exactly.
-    peak = x.max(0) if tie is None else x.max(0) - lax.stop_gradient(tie)
+    peak = x.max(0) if peak is None else peak
     terms, logs = _ratio(x, peak, temperature, True), log_ratio(x, peak, temperature)
     if weight is not None:
         terms, logs = terms * weight, logs + log_of(weight)
     mass = terms.sum(0)
     mass = where(mass == 0, 1, mass)
-    return Distribution(terms / mass, logs - log(mass))
+    # With one division for all pieces, XLA works the mass out once and not again for each.
+    return Distribution(terms * (1 / mass), logs - log(mass))
 
 
 def lower_bound(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from . import unstable
@@ -29,22 +30,30 @@ _flip: Callable = unstable.primitive(
 )
 
 
-def blank_table(row: Any, steps: int) -> Array:
-    """A table `[L, steps, n]` for rows like this `[n, L]`."""
-    return jnp.zeros((row.shape[1], steps, row.shape[0]), row.dtype)
+def widened(x: Array, lanes: int) -> Array:
+    """`x` with its last lane repeated until its first axis has so many, unless all share it."""
+    spare = 0 if len(x) == 1 else lanes - len(x)
+    return x[np.minimum(np.arange(lanes), len(x) - 1)] if spare else x
 
 
-def read_row(table: Array, step: Array) -> Array:
-    """`[n, L]` from `[L, steps, n]`."""
-    return flip(lax.dynamic_index_in_dim(table, step, 1, False, allow_negative_indices=False))
+def blank_table(lanes: int, steps: int, row: Any) -> Array:
+    """A table `[lanes, steps, n]` for rows like this `[n, L]`."""
+    return jnp.zeros((lanes, steps, row.shape[0]), row.dtype)
+
+
+def read_row(table: Array, step: Array, lanes: int) -> Array:
+    """`[n, lanes]` from `[L, steps, n]`."""
+    row = lax.dynamic_index_in_dim(table, step, 1, False, allow_negative_indices=False)
+    return flip(widened(row, lanes))
 
 
 def write_row(table: Array, row: Array, step: Array | int) -> Array:
     """The table with a row `[n, L]` filled in, in place. Derivatives need that row to be blank.
 
     Stacking the rows and transposing them afterwards would cost as much as a whole backward pass.
+    Lanes that the table does not have are left out.
     """
-    return linear_map(_written, _taken, jnp.int32(step), (table, flip(row)))
+    return linear_map(_written, _taken, jnp.int32(step), (table, flip(row)[: len(table)]))
 
 
 def _written(step: Array, operands: tuple[Array, Array]) -> Array:

@@ -35,6 +35,7 @@ def tangent(problem: Problem, d_problem: Problem, solution: Solution) -> tuple[A
         if problem.options.horizon is None:
             return _values(problem, solution)
         # Made once, outside the loop over the steps.
+        problem = problem.vectorised()
         return _values((terms_of(problem), problem.options.step_reward), solution)
 
     return tangent_of(lambda x: over_lanes(values, x, solution), (problem,), (d_problem,))
@@ -54,9 +55,8 @@ def _values_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
 
 
 def _with_horizon(inputs: tuple[Terms, Any], slopes: tuple, solution: Solution) -> tuple:
-    horizon = solution.relative.shape[1] - 1
+    lanes, horizon = len(solution.relative), solution.relative.shape[1] - 1
 
-    @jax.checkpoint
     def change(d_ahead: Array, step: Array) -> Array:
         solved = Stage.of(*inputs, solution, step)
         policy = solved.policy
@@ -69,12 +69,15 @@ def _with_horizon(inputs: tuple[Terms, Any], slopes: tuple, solution: Solution) 
 
     def retreat(state: tuple[Array, Array], step: Array) -> tuple[tuple, None]:
         d_ahead, table = state
-        return (change(d_ahead, step), write_row(table, d_ahead, step + 1)), None
+        return (jax.checkpoint(change)(d_ahead, step), write_row(table, d_ahead, step + 1)), None
 
     d_last = tangent_of(
         lambda terms: finite_part(last_message(terms, horizon).relative), inputs[:1], slopes[:1]
     )
-    start, steps = (d_last, blank_table(d_last, horizon + 1)), jnp.arange(horizon, dtype=jnp.int32)
+    start, steps = (
+        (d_last, blank_table(lanes, horizon + 1, d_last)),
+        jnp.arange(horizon, dtype=jnp.int32),
+    )
     d_first, table = lax.scan(retreat, start, steps, reverse=True)[0]
     return write_row(table, d_first, 0), None
 

@@ -27,10 +27,11 @@ _BLOCKS = (6, 5, 4)
 
 def solve(problem: Problem) -> Solution:
     """Fills the table of values, from the last step to the first."""
-    terms, horizon = terms_of(problem), problem.horizon
+    lanes, horizon, problem = problem.n_lanes, problem.horizon, problem.vectorised()
+    terms = terms_of(problem)
 
     last = last_message(terms, horizon)
-    table = write_row(blank_table(last.relative, horizon + 1), last.relative, horizon)
+    table = write_row(blank_table(lanes, horizon + 1, last.relative), last.relative, horizon)
     offsets, first, table = backward(
         problem, terms, lambda x, at, new: write_row(x, new, at.step), table
     )
@@ -40,6 +41,7 @@ def solve(problem: Problem) -> Solution:
 
 def first_value(problem: Problem) -> tuple[Array, Lanes]:
     """The values `[L, S]` at step 0, and their status, with no table."""
+    problem = problem.vectorised()
     _, first, _ = backward(problem, terms_of(problem), lambda *_: None, None, frugal=True)
     return (first.offset + first.relative).T, status_of(problem, first)
 
@@ -58,7 +60,10 @@ def backward(
     horizon, step_reward = problem.horizon, problem.options.step_reward
     block = min(horizon, min(_BLOCKS, key=lambda length: -horizon % length))
     n_blocks = -(-horizon // block)
-    n_runs = math.isqrt(horizon) if frugal and n_blocks > math.isqrt(horizon) else 1
+    root = math.isqrt(horizon) // block + 1
+    n_runs = (
+        -(-n_blocks // min(range(root, 2 * root + 1), key=lambda k: -n_blocks % k)) if frugal else 1
+    )
     starts = block * jnp.arange(n_runs * -(-n_blocks // n_runs), dtype=jnp.int32)
 
     def retreat(relative: States, carry: Any, offsets: Array, start: Array, i: Array) -> tuple:

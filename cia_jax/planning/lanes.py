@@ -34,7 +34,7 @@ def over_lanes(kernel: Callable, problem: Problem, *tables: Any) -> Any:
 
     The kernel sees a leading axis of L lanes, or of 1 on an array that they share. The temperature
     always has L. Axes along which dense probabilities vary are mapped outside the lanes, so that
-    each model is one matrix product over all of its lanes.
+    each model is one matrix product over all of its lanes. Spare lanes in a result are dropped.
     """
 
     def local(storage: Any, batched: tuple) -> Any:
@@ -136,6 +136,7 @@ def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:
     def unfold(x: Array) -> Array:
         own = x.shape[1 + bool(models) :]
         n_lanes = math.prod(shape[i] for i in lanes)
+        x = x[:, :n_lanes] if models else x[:n_lanes]
         x = jnp.broadcast_to(x, (*x.shape[: bool(models)], n_lanes, *own))
         x = x.reshape(*(shape[i] for i in models + lanes), *own)
         return jnp.moveaxis(x, range(rank), models + lanes)

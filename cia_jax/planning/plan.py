@@ -12,10 +12,11 @@ from .. import bellman
 from ..model.mdp import MDP
 from ..model.storage import Actions
 from ..numerics.devices import everywhere
-from ..numerics.failure import nan_unless
+from ..numerics.failure import nan_outside, nan_unless
 from ..numerics.pieces import where
 from ..numerics.records import record, static
 from ..numerics.softmax import scale
+from ..numerics.tables import widened
 from ..numerics.unstable import is_traced
 from .lanes import over_lanes
 from .options import Options, require_room
@@ -232,7 +233,11 @@ def _by_action(plan: Plan, field: str) -> Array:
         ok = solution.status == Status.CONVERGED
         if plan.horizon is None:
             return nan_unless(ok, table(Stationary.of(problem, solution)).joined().T)
-        rows = walk(problem, solution, lambda _, at: (None, by_state(table(at))), None)[1]
-        return nan_unless(ok, rows.reshape(*rows.shape[:2], plan.mdp.n_states, -1))
+
+        def visit(_: None, at: Stage) -> tuple[None, list[Array]]:
+            return None, [by_state(nan_outside(widened(ok, len(at.terms.temperature)), table(at)))]
+
+        (rows,) = walk(problem, solution, visit)
+        return rows.reshape(*rows.shape[:2], plan.mdp.n_states, -1)
 
     return over_members(kernel, plan)

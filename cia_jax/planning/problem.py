@@ -14,6 +14,7 @@ from ..model.storage import Storage
 from ..numerics.failure import nan_unless_zero, repair
 from ..numerics.records import record, static
 from ..numerics.reductions import extremes
+from ..numerics.tables import widened
 from .options import Options, batch_shape
 
 
@@ -53,6 +54,17 @@ class Problem:
     def at_rows(self, lane: Array, state: Array) -> Self:
         """The problem at a few rows `[R]` alone. See `model.rows`."""
         return self.stored_in(Rows.of(self.storage, lane, state))
+
+    def vectorised(self) -> Self:
+        """In a kernel: with the last lane repeated, up to a width that a CPU runs quickly.
+
+        XLA takes lanes 8 at a time and the rest one by one, so 47 take twice as long as 48.
+        """
+        lanes, storage = self.n_lanes, self.storage
+        if not (storage.unrolled and storage.gathers) or jax.default_backend() != "cpu":
+            return self
+        width = lanes + -lanes % (8 if lanes > 4 else 1 << (lanes - 1).bit_length())
+        return jax.tree.map(lambda x: widened(x, width), self.stored_in(None)).stored_in(storage)
 
     def stored_in(self, storage: Any) -> Self:
         """With another storage. With None, every array that is left has batch axes."""

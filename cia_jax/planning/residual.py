@@ -10,8 +10,8 @@ from .. import bellman
 from ..bellman import Terms
 from ..model.dynamics import Dynamics
 from ..model.storage import Actions, States
-from ..numerics.pieces import log, where
-from ..numerics.softmax import Distribution, finite_part
+from ..numerics.pieces import where
+from ..numerics.softmax import Distribution, finite_part, log_of
 from .centring import centred, rise
 from .chain import Chain
 
@@ -120,7 +120,7 @@ def _sizes(
     real, unit = terms.dynamics.probability, terms.temperature / 4
     for part in terms.prior.weight, terms.prior.count:
         if part is not None:
-            others += unit * abs(log(part))
+            others += unit * abs(log_of(part))
     if terms.exact:
         others += storage.add_up(unit * real * (real < 1))
     elif terms.risk is not None and shaped.payoff is not None:

@@ -1,9 +1,10 @@
 """A plan with a horizon, one step at a time."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,11 @@ from jax import Array, lax
 from .. import bellman
 from ..bellman import Terms
 from ..model.dynamics import Dynamics
-from ..model.rows import Rows
 from ..model.storage import Actions, States
-from ..numerics.control_flow import shortcut_unless
+from ..numerics.control_flow import apart, shortcut_unless
 from ..numerics.hoisting import hoisted
 from ..numerics.softmax import Distribution, tie_tolerance
-from ..numerics.tables import blank_table, read_row, write_row
+from ..numerics.tables import blank_table, widened, write_row
 from .centring import centred
 from .problem import Problem
 from .solution import Solution
@@ -48,7 +48,7 @@ class Stage:
     def of(cls, terms: Terms, step_reward: Array | None, solution: Solution, step: Array) -> Self:
         """From a solved plan's tables. For `Rows`, each may have a step of its own."""
         storage, (offset, relative) = terms.dynamics.storage, (solution.offset, solution.relative)
-        read = storage.per_state if isinstance(storage, Rows) else read_row
+        read = functools.partial(storage.at_step, lanes=len(terms.temperature))
         ahead = Message(read(offset, step + 1), read(relative, step + 1))
         return cls(terms, step_reward, offset.shape[1] - 1, step, ahead, read(offset, step))
 
@@ -69,18 +69,23 @@ class Stage:
 
     @cached_property
     def policy(self) -> Distribution:
-        """π. At temperature 0, actions that are equal but for rounding share it."""
-        cold, best = self.terms.temperature == 0, self.q.max()
+        """π at every state."""
+        return bellman.policy(self.centred, self.q, self.best)
 
-        def tie() -> States:
+    @cached_property
+    def best(self) -> States:
+        """The largest `q`. At temperature 0 it is less by a rounding, so that equal ones tie."""
+        cold, q = self.terms.temperature == 0, self.q
+
+        def less_ties() -> States:
             # Centred afresh, or the rewards would be written out for a branch that is seldom taken.
             reward = dataclasses.replace(self).centred.reward
-            return jnp.where(cold, tie_tolerance(self.q, reward, self.horizon - self.step), 0)
+            tie = tie_tolerance(q, reward, self.horizon - self.step)
+            return q.max() - lax.stop_gradient(jnp.where(cold, tie, 0))
 
         # The branch also makes XLA compute Q once, and not again inside each action's kernel.
         unrolled = self.terms.dynamics.storage.unrolled
-        tolerance = shortcut_unless(cold, tie, lambda: jnp.zeros_like(best)) if unrolled else tie()
-        return bellman.policy(dataclasses.replace(self.centred, tie=tolerance), self.q)
+        return shortcut_unless(cold, less_ties, q.max) if unrolled else less_ties()
 
     def dynamics(self, tilted: bool) -> Dynamics:
         """The dynamics as the backup weighs them, or as they really are."""
@@ -90,41 +95,40 @@ class Stage:
 
 
 def by_state(x: Actions) -> Array:
-    """`[S·A, L]`: a row for `tabulate`, in the order that users see."""
-    return jnp.concatenate([part.swapaxes(0, 1) for part in x.parts], 1).reshape(
-        -1, x.parts[0].shape[-1]
-    )
+    """`[S·A, L]`: a row for `walk`, in the order that users see."""
+
+    def interleaved(*parts: Array) -> Array:
+        whole = jnp.concatenate([part.swapaxes(0, 1) for part in parts], 1)
+        return whole.reshape(-1, whole.shape[-1])
+
+    # Fused with a concatenation, arithmetic is done one number at a time.
+    return interleaved(*x.parts) if len(x.parts) == 1 else apart(interleaved, *x.parts)
 
 
-def walk(problem: Problem, solution: Solution, visit: Callable, start: Any, **how: Any) -> tuple:
-    """`tabulate` for `visit(carry, stage)`, over the steps of a solved plan."""
-    terms, step_reward = terms_of(problem), problem.options.step_reward
+def walk(
+    problem: Problem, solution: Solution, visit: Callable, start: States | None = None
+) -> list[Array]:
+    """Scans `mass, rows = visit(mass, stage)` forward over the steps of a solved plan.
 
-    def at_stage(carry: Any, step: Array) -> tuple:
-        return visit(carry, Stage.of(terms, step_reward, solution, step))
-
-    return tabulate(at_stage, start, problem.horizon, **how)
-
-
-def tabulate(visit: Callable, start: Any, steps: int, first: Any = None) -> tuple[Any, Any]:
-    """Scans `carry, rows = visit(carry, step)`. Rows `[n, L]` come back as tables `[L, steps, n]`.
-
-    A table that has a row in `first` begins with that row, and is one longer.
+    Rows `[n, L]` come back as tables `[L, T, n]`. With a `start` for the mass, the first table
+    begins with that, and is one longer.
     """
-    visit = jax.checkpoint(hoisted(visit, start, jnp.int32(0)))
-    structure: Any
-    rows, structure = jax.tree.flatten(jax.eval_shape(visit, start, jnp.int32(0))[1])
-    firsts = [None] * len(rows) if first is None else structure.flatten_up_to(first)
+    lanes, horizon, problem = problem.n_lanes, problem.horizon, problem.vectorised()
+    terms, step_reward = terms_of(problem), problem.options.step_reward
+    start = None if start is None else widened(start.T, problem.n_lanes).T
 
-    def begin(row: Any, first: Array | None) -> Array:
-        table = blank_table(row, steps + (first is not None))
-        return table if first is None else write_row(table, first, 0)
+    def at_stage(mass: States | None, step: Array) -> tuple:
+        return visit(mass, Stage.of(terms, step_reward, solution, step))
+
+    one_step = jax.checkpoint(hoisted(at_stage, start, jnp.int32(0)))
+    rows = jax.eval_shape(one_step, start, jnp.int32(0))[1]
+    tables = [blank_table(lanes, horizon, row) for row in rows]
+    if start is not None:
+        tables[0] = write_row(blank_table(lanes, horizon + 1, start), start, 0)
 
     def advance(state: tuple, step: Array) -> tuple[tuple, None]:
-        carry, rows = visit(state[0], step)
-        filling = zip(state[1], jax.tree.leaves(rows), strict=True)
-        return (carry, [write_row(t, row, step + t.shape[1] - steps) for t, row in filling]), None
+        mass, rows = one_step(state[0], step)
+        filling = zip(state[1], rows, strict=True)
+        return (mass, [write_row(x, row, step + x.shape[1] - horizon) for x, row in filling]), None
 
-    state = start, list(map(begin, rows, firsts))
-    carry, tables = lax.scan(advance, state, jnp.arange(steps, dtype=jnp.int32))[0]
-    return carry, structure.unflatten(tables)
+    return lax.scan(advance, (start, tables), jnp.arange(horizon, dtype=jnp.int32))[0][1]
