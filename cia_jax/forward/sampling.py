@@ -15,6 +15,7 @@ from ..model.inverse_cdf import InverseCDF, drawn
 from ..model.memory import require_device_memory
 from ..model.rows import rows_pay
 from ..model.storage import Storage, pick
+from ..numerics.control_flow import apart
 from ..numerics.hoisting import hoisted
 from ..numerics.records import record
 from ..numerics.softmax import discounted, scale
@@ -114,11 +115,12 @@ def _drawer(
 
     An outcome is a place among those of its action. Where there is no action to take, that is −1.
     """
-    storage, n_lanes, terms = problem.storage, problem.n_lanes, terms_of(problem)
+    storage, n_lanes, wide = problem.storage, problem.n_lanes, problem.vectorised()
+    terms = terms_of(wide)
     real = InverseCDF.of_outcomes(storage, terms.dynamics.probability)
 
     def outcome(chances: InverseCDF, of: Storage, state: Array, action: Array, u: Array) -> Array:
-        return chances.draw(u, *of.find(state, jnp.maximum(action, 0)))
+        return apart(lambda: chances.draw(u, *of.find(state, jnp.maximum(action, 0))))
 
     def chances_at(at: Stage | Stationary) -> InverseCDF:
         dynamics = at.dynamics(tilted)
@@ -128,7 +130,7 @@ def _drawer(
         lane = jnp.arange(n_lanes, dtype=jnp.int32).repeat(episodes)
         rows, (first, second) = problem.at_rows(lane, state.T.ravel()), uniform.mT.reshape(2, 1, -1)
         at = stage_of(rows, solution, step)
-        action = drawn(at.policy.probability, first)
+        action = apart(drawn, at.policy.probability, first)
         if tilted:
             place = outcome(chances_at(at), rows.storage, jnp.zeros_like(action), action, second)
             return action.reshape(n_lanes, -1).T, place.reshape(n_lanes, -1).T
@@ -136,14 +138,14 @@ def _drawer(
         return action, outcome(real, storage, state, action, uniform[1])
 
     def from_every_q(state: Array, step: Array, uniform: Array) -> tuple[Array, Array]:
-        at = Stage.of(terms, problem.options.step_reward, solution, step)
+        at = Stage.of(terms, wide.options.step_reward, solution, step)
         q, weight = jax.tree.map(
             lambda x: jax.vmap(pick, (0, None))(x, state), (at.q, terms.prior.weight)
         )
         policy = bellman.soft_policy(
-            q, terms.temperature, bellman.Prior(weight), pick(at.best, state)
+            q, problem.options.temperature, bellman.Prior(weight), pick(at.best, state)
         )
-        action = drawn(policy.probability, uniform[0])
+        action = apart(drawn, policy.probability, uniform[0])
         return action, outcome(chances_at(at), storage, state, action, uniform[1])
 
     horizon = problem.options.horizon

@@ -56,6 +56,7 @@ class InverseCDF(NamedTuple):
 
     def draw(self, uniform: Array, first: Array, stride: Any, width: Any) -> Array:
         """The place of the drawn choice in its distribution, or −1 if that is all zeros."""
+        first = jnp.broadcast_to(first, uniform.shape)
         mass = pick(self.totals, first + stride * (width - 1))
         target = _target(uniform, mass)
 

@@ -42,8 +42,8 @@ def take(x: Array, *index: Array) -> Array:
 
 
 def pick(table: Array, row: Array) -> Array:
-    """`table[row[n, l], l]` for a table `[rows, L]` or `[rows, 1]`."""
-    return table.at[row, jnp.arange(table.shape[1])].get(mode="clip")
+    """`table[row[n, l], l]` for a table `[rows, 1]`, or one with at least as many lanes as `row`."""
+    return table.at[row, jnp.arange(min(table.shape[1], row.shape[-1]))].get(mode="clip")
 
 
 @record
