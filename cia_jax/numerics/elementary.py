@@ -38,10 +38,11 @@ def _polynomial(coefficients: list, x: Array) -> Array:
 
 def _exp2(x: Array) -> Array:
     x = jnp.maximum(x, -_BIAS)
-    # Adding a large number rounds x to a whole one, and leaves that in the last bits.
-    whole = lax.bitcast_convert_type(x + (1.5 * 2**_MANTISSA_BITS + _BIAS), jnp.int32)
-    power = lax.bitcast_convert_type(whole << _MANTISSA_BITS, jnp.float32)
-    return _polynomial([np.float32(1), *_EXP2M1], x - jnp.round(x)) * power
+    whole = jnp.round(x)
+    # Adding this large number leaves the biased exponent in the last bits.
+    bits = lax.bitcast_convert_type(whole + (1.5 * 2**_MANTISSA_BITS + _BIAS), jnp.int32)
+    power = lax.bitcast_convert_type(bits << _MANTISSA_BITS, jnp.float32)
+    return _polynomial([np.float32(1), *_EXP2M1], x - whole) * power
 
 
 def _log(x: Array) -> Array:
