@@ -86,6 +86,10 @@ def _line_search(objective: Objective, point: Point, step: np.ndarray) -> tuple[
                 break
             step = 4 * step
             continue
+        # Where a gain is lost in rounding, the slope still shows it (Hager and Zhang).
+        level = trial.loss[0] <= point.loss[0] + point.noise[0] / 16
+        if best is None and level and abs(trial.gradient[0] @ step) < -0.9 * slope:
+            return trial, False
         blocked = trial.loss[0] == np.inf
         if best is not None or -slope <= point.noise[0] / 16:
             break

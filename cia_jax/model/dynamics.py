@@ -172,14 +172,16 @@ class Matrices(Dynamics):
         if ahead.shape[1:3] != (1, 1) or len(ahead) == 1:
             return super().soft_mean(x, temperature)
         # For a function of the next state alone, one peak serves every row, unless one underflows.
-        peak = lax.stop_gradient(finite_part(ahead.max((0, 1, 2))))
-        mass = self.pull(jnp.exp(log_ratio(ahead[:, 0, 0], peak, temperature)))
-        lost = (mass < jnp.finfo(peak.dtype).tiny ** 0.25) & (self.excess > -1)
-        return if_any(
-            lost.max() | (temperature == 0),
-            lambda: Dynamics.soft_mean(self, x, temperature),
-            lambda: peak + scale(temperature, log_of(mass)),
+        peak = lax.stop_gradient(jnp.maximum(ahead.max((0, 1, 2)), jnp.finfo(ahead.dtype).min))
+        mass = _product(self.matrices, jnp.exp(log_ratio(ahead[:, 0, 0], peak, temperature)))
+        lost = (mass < jnp.finfo(peak.dtype).tiny ** 0.25) & (self.excess.joined() > -1)
+        mean = if_any(
+            lost | (temperature == 0),
+            lambda _: Dynamics.soft_mean(self, x, temperature).joined(),
+            lambda quick: quick,
+            peak + scale(temperature, log_of(mass)),
         )
+        return self.storage.split_actions(mean)
 
     def log_push(self, log_mass: Actions) -> States:
         terms = (

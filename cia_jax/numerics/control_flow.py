@@ -15,7 +15,7 @@ from .hoisting import hoisted
 from .unstable import custom_vmap
 
 # On an accelerator, the iterations between two flags.
-_BLOCK = 32
+_BLOCK = 16
 
 
 @custom_vmap

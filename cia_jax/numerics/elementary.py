@@ -1,9 +1,10 @@
 """`exp` and `log` for the arguments that a soft maximum has, as short polynomials on a CPU.
 
 XLA's own must serve any argument, and their long chains of dependent steps take three quarters of a
-backup in float32. These are as accurate, to about one rounding, and take half as long.
+backup in float32. These are right to a rounding or two, of the argument or of the result.
 """
 
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -36,8 +37,8 @@ def _polynomial(coefficients: list, x: Array) -> Array:
     return coefficients[0]
 
 
-def _exp2(x: Array) -> Array:
-    x = jnp.maximum(x, -_BIAS)
+def _exp(x: Array) -> Array:
+    x = jnp.maximum(x * math.log2(math.e), -_BIAS)
     whole = jnp.round(x)
     # Adding this large number leaves the biased exponent in the last bits.
     bits = lax.bitcast_convert_type(whole + (1.5 * 2**_MANTISSA_BITS + _BIAS), jnp.int32)
@@ -66,14 +67,14 @@ def _with_polynomial(name: str, exact: Callable, polynomial: Callable, slope: Ca
         lambda x: [x.update(weak_type=False)],
         lambda xs, axes: primitive(jnp.moveaxis(xs[0], axes[0], 0)),
         jvp,
-        on_cpu=lambda x: [polynomial(x)],
+        on={"cpu": lambda x: [polynomial(x)]},
     )
     return elementwise(
         lambda x: primitive(x)[0] if x.dtype == jnp.float32 and x.size >= 2**12 else exact(x)
     )
 
 
-exp2 = _with_polynomial("exp2", jnp.exp2, _exp2, lambda _, y: y * np.float32(np.log(2)))
-"""`2^x` for `x ≤ 0`."""
-log = _with_polynomial("log", jnp.log, _log, lambda x, _: 1 / x)
+exp = _with_polynomial("exp_of_negative", jnp.exp, _exp, lambda _, result: result)
+"""The exponential of an `x ≤ 0`."""
+log = _with_polynomial("log_of_positive", jnp.log, _log, lambda x, _: 1 / x)
 """The log of a positive, finite `x`."""

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from .compensated import rounded
 from .control_flow import anywhere, iterated
+from .hoisting import hoisted
 from .reductions import maxima, sums
 
 # Products between two looks at the residual. A look costs about three.
@@ -75,7 +76,7 @@ def iterate(
     start = _Iterate(zero, b, zero, zero, excess(b), jnp.int32(0))
     enough = reduction * start.excess
     end = lax.while_loop(
-        lambda s: anywhere((s.excess > enough) & (s.spent < budget)), advance, start
+        lambda s: anywhere((s.excess > enough) & (s.spent < budget)), hoisted(advance, start), start
     )
     return unit * end.x, end.excess <= enough, end.spent
 

@@ -5,14 +5,13 @@ masked twice, before and after: one `where` hides the value but leaves 0 · inf 
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .elementary import exp2, log
+from .elementary import exp, log
 from .pieces import Pieces, elementwise, log1p, where
 from .primitives import moving, tangent_of
 
@@ -70,10 +69,10 @@ def _ratio(x: Array, peak: Array, temperature: Array, ties: bool) -> Array:
     huge, warm = float(limits.max) ** 0.49, temperature > 0
     gap = jnp.maximum(x - jnp.maximum(peak, limits.min), -huge)
     gap = jnp.where(warm, gap, lax.stop_gradient(gap))  # Or its tangent could overflow.
-    coldness = jnp.where(warm, math.log2(math.e) / jnp.maximum(temperature, 1 / huge), huge**2)
+    coldness = jnp.where(warm, 1 / jnp.maximum(temperature, 1 / huge), huge**2)
     if ties:
-        return jnp.where(warm | (gap >= 0), exp2(_at_most_0(gap) * (coldness * warm)), 0)
-    return exp2(gap * coldness)
+        return jnp.where(warm | (gap >= 0), exp(_at_most_0(gap) * (coldness * warm)), 0)
+    return exp(gap * coldness)
 
 
 class Distribution(NamedTuple):

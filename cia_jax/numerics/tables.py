@@ -9,24 +9,34 @@ from jax import Array, lax
 
 from . import unstable
 from .primitives import linear_map
+from .unstable import row_major
 
 
-def flip(x: Array) -> Array:
+def flip(x: Array, gathered: bool = True) -> Array:
     """The transpose of the last two axes, as a copy of its own.
 
-    On a CPU, XLA would fuse it into its neighbours as a strided loop that runs ten times slower.
+    On a CPU, XLA would fuse it into its neighbours as a strided loop that runs ten times slower. On
+    a GPU it would store a kernel's arrays with lanes first, which matters if they are `gathered`.
     """
-    return _flip(x)[0] if min(x.shape[-2:]) >= 8 else x.mT
+    return _flip(x, gathered=gathered)[0] if min(x.shape[-2:]) >= 8 else x.mT
+
+
+def _flip_on_cpu(x: Array, gathered: bool) -> list[Array]:
+    return [x.mT if x.size < 2**14 else row_major(row_major(x).mT)]
+
+
+def _flip_on_gpu(x: Array, gathered: bool) -> list[Array]:
+    return [row_major(lax.optimization_barrier(row_major(x)).mT) if gathered else x.mT]
 
 
 _flip: Callable = unstable.primitive(
     "flip",
-    lambda x: [x.mT],
-    lambda x: unstable.Trace(jnp.matrix_transpose, x).result_types,
-    lambda xs, axes: [flip(jnp.moveaxis(xs[0], axes[0], 0))],
-    lambda xs, tangents: (_flip(*xs), _flip(*tangents)),
-    lambda cotangents, _: _flip(unstable.as_array(cotangents[0])),
-    on_cpu=lambda x: [x.mT if x.size < 2**14 else unstable.row_major(unstable.row_major(x).mT)],
+    lambda x, **_: [x.mT],
+    lambda x, **_: unstable.Trace(jnp.matrix_transpose, x).result_types,
+    lambda xs, axes, **static: _flip(jnp.moveaxis(xs[0], axes[0], 0), **static),
+    lambda xs, tangents, **static: (_flip(*xs, **static), _flip(*tangents, **static)),
+    lambda cotangents, _, **static: _flip(unstable.as_array(cotangents[0]), **static),
+    on={"cpu": _flip_on_cpu, "gpu": _flip_on_gpu},
 )
 
 
@@ -47,13 +57,13 @@ def read_row(table: Array, step: Array, lanes: int) -> Array:
     return flip(widened(row, lanes))
 
 
-def write_row(table: Array, row: Array, step: Array | int) -> Array:
+def write_row(table: Array, row: Array, step: Array | int, gathered: bool = True) -> Array:
     """The table with a row `[n, L]` filled in, in place. Derivatives need that row to be blank.
 
     Stacking the rows and transposing them afterwards would cost as much as a whole backward pass.
     Lanes that the table does not have are left out.
     """
-    return linear_map(_written, _taken, jnp.int32(step), (table, flip(row)[: len(table)]))
+    return linear_map(_written, _taken, jnp.int32(step), (table, flip(row, gathered)[: len(table)]))
 
 
 def _written(step: Array, operands: tuple[Array, Array]) -> Array:

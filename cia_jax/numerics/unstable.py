@@ -33,7 +33,7 @@ def primitive(
     jvp: Callable | None = None,
     transpose: Callable | None = None,
     *,
-    on_cpu: Callable | None = None,
+    on: dict[str, Callable] | None = None,
     cacheable: bool = True,
 ) -> Callable[..., list[Array]]:
     """A function from arrays and static keywords to a list of arrays, with its own rules.
@@ -45,7 +45,7 @@ def primitive(
         batch: its rule for `vmap`, from `(arrays, mapped axes)` to results mapped on axis 0.
         jvp: from `(arrays, tangents)` to `(results, tangents)`.
         transpose: from `(cotangents, *arrays)` to a cotangent or None for each array.
-        on_cpu: stands in for `run` there.
+        on: what stands in for `run` on some platforms.
         cacheable: whether calls with equal types and keywords may share their lowering.
     """
 
@@ -61,8 +61,8 @@ def primitive(
     new.def_impl(run)
     new.def_abstract_eval(types)
     mlir.register_lowering(new, mlir.lower_fun(run), cacheable=cacheable)
-    if on_cpu is not None:
-        mlir.register_lowering(new, mlir.lower_fun(on_cpu), "cpu")
+    for platform, own in (on or {}).items():
+        mlir.register_lowering(new, mlir.lower_fun(own), platform)
     batching.fancy_primitive_batchers[new] = batched
     if jvp is not None:
         ad.primitive_jvps[new] = jvp

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .. import bellman
@@ -31,10 +32,12 @@ def solve(problem: Problem) -> Solution:
     terms = terms_of(problem)
 
     last = last_message(terms, horizon)
-    table = write_row(blank_table(lanes, horizon + 1, last.relative), last.relative, horizon)
-    offsets, first, table = backward(
-        problem, terms, lambda x, at, new: write_row(x, new, at.step), table
-    )
+    table = write_row(blank_table(lanes, horizon + 1, last.relative), last.relative, horizon, False)
+
+    def record(table: Array, at: Stage, relative: States) -> Array:
+        return write_row(table, relative, at.step, problem.storage.gathers)
+
+    offsets, first, table = backward(problem, terms, record, table)
     offset = jnp.concatenate([offsets, last.offset[None]]).transpose(2, 0, 1)
     return Solution(offset, table, status_of(problem, first))
 
@@ -64,7 +67,7 @@ def backward(
     n_runs = (
         -(-n_blocks // min(range(root, 2 * root + 1), key=lambda k: -n_blocks % k)) if frugal else 1
     )
-    starts = block * jnp.arange(n_runs * -(-n_blocks // n_runs), dtype=jnp.int32)
+    starts = block * np.arange(n_runs * -(-n_blocks // n_runs), dtype=jnp.int32)
 
     def retreat(relative: States, carry: Any, offsets: Array, start: Array, i: Array) -> tuple:
         step, now = start + i, terms

@@ -92,7 +92,8 @@ def solve(problem: Problem) -> Solution:
             )
             return improved(iterate, now, near, step, running, pace, options, repeat)
 
-        return lax.cond(anywhere(running), improve, lambda: (iterate, pace))
+        # With no lane running the round does next to nothing, so an accelerator reads no flag.
+        return lax.cond(anywhere(running) | ~on_cpu(), improve, lambda: (iterate, pace))
 
     start = first_iterate(terms, problem), Pace.first()
     return lax.while_loop(lambda s: anywhere(s[0].running), advance, start)[0].solution()

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import nullcontext
 
 import jax
 import numpy as np
@@ -56,7 +57,10 @@ if jax.process_count() == 1:
     same(lambda p: cia.solve(cia.MDP.from_dense(p, MDP.reward), discount=0.9).value, dense)
     slope = jax.grad(lambda r: cia.solve(MDP.replace(reward=r), discount=0.9).value.sum())
     # Under `vmap`, a derivative's loop runs until every member has ended, on any device.
-    same(jax.vmap(slope), TEMPERATURES[:, None, None] * np.asarray(MDP.reward), flags=1)
+    # JAX 0.11 cannot map a linear solve over a sharded axis unless the mesh has been set.
+    needs_mesh = jax.__version_info__[:2] == (0, 11)
+    with jax.set_mesh(spread(TEMPERATURES).sharding.mesh) if needs_mesh else nullcontext():
+        same(jax.vmap(slope), TEMPERATURES[:, None, None] * np.asarray(MDP.reward), flags=1)
     # The host's part of an undiscounted solve is done for each device's own members.
     grid = cia.examples.grid(21, 21)
     for kind in AxisType.Explicit, AxisType.Auto:

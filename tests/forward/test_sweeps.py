@@ -8,7 +8,7 @@ from tests.reference import close
 
 
 def test_groups_give_the_rows_of_one_batch(monkeypatch):
-    monkeypatch.setattr(sweeps, "_MOST_GROUP", 2)
+    monkeypatch.setattr(sweeps, "_group_size", lambda *_: 2)
     models, temperatures, calls = (
         cia.examples.random_mdp(4, 2, batch=3),
         np.array([0, 0.1, 1, 2, 5]),

@@ -4,16 +4,18 @@ import jax
 import numpy as np
 
 import cia_jax as cia
-from cia_jax.numerics.elementary import exp2, log
+from cia_jax.numerics.elementary import exp, log
 
 EPS = np.finfo(np.float32).eps
 
 
-def test_exp2_is_right_to_rounding_even_halfway_between_powers():
-    x = -np.float32([*np.geomspace(1e-9, 125, 50_000), *np.arange(0, 125, 0.25)])
-    np.testing.assert_allclose(jax.jit(exp2)(x), np.exp2(x.astype(float)), rtol=2 * EPS)
+def test_exp_is_right_to_rounding_even_halfway_between_powers_of_two():
+    halfway = np.float32(np.log(2) * np.arange(0.5, 125))
+    x = -np.float32([*np.geomspace(1e-9, 86, 50_000), *halfway, *np.nextafter(halfway, 0)])
+    error = np.abs(np.asarray(jax.jit(exp)(x)) / np.exp(x.astype(float)) - 1)
+    assert (error < (2 - x) * EPS).all()
     ends = np.resize(np.float32([0, -127, -1e30, -np.inf, np.nan]), 5000)
-    np.testing.assert_array_equal(jax.jit(exp2)(ends)[:5], [1, 0, 0, 0, np.nan])
+    np.testing.assert_array_equal(jax.jit(exp)(ends)[:5], [1, 0, 0, 0, np.nan])
 
 
 def test_log_is_right_to_rounding():
