@@ -1,6 +1,7 @@
 """Turning users' input into arrays, and saying exactly what is wrong with it."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -234,16 +235,17 @@ def count(name: str, n: Any, least: int) -> int:
 
 def batched_fields(record: Any) -> dict[str, tuple[Any, Rule, int]]:
     """Each `batched` array that a record has, with its rule and the number of its own axes."""
-    found = {}
-    for field in dataclasses.fields(record):
-        if "rule" in field.metadata and (x := getattr(record, field.name)) is not None:
-            own = field.metadata["axes"]
-            found[field.name] = (
-                x,
-                field.metadata["rule"],
-                len(record.outcome_axes) if own is None else own,
-            )
-    return found
+    return {
+        name: (x, rule, len(record.outcome_axes) if own is None else own)
+        for name, rule, own in _declared(type(record))  # type: ignore[arg-type]
+        if (x := getattr(record, name)) is not None
+    }
+
+
+@functools.cache
+def _declared(kind: type) -> list[tuple[str, Rule, int | None]]:
+    fields = [field for field in dataclasses.fields(kind) if "rule" in field.metadata]
+    return [(field.name, field.metadata["rule"], field.metadata["axes"]) for field in fields]
 
 
 def batch_shapes(*records: Any) -> dict[str, tuple[int, ...]]:

@@ -15,7 +15,7 @@ from ..numerics.devices import on_each_device
 from .problem import Problem
 
 # With fewer outcomes than this in a step, over all members, compilation is the larger cost.
-UNROLLED_WORK = 2**16
+UNROLLED_WORK = 2**13
 # With no horizon only the few kernels of the inner loops are unrolled, which pays sooner.
 LARGE_WORK = 2**13
 # A group of lanes has at least this many outcomes, or starting its kernels would cost more.
