@@ -9,10 +9,10 @@ from jax.typing import ArrayLike
 
 from ..model import checks
 from ..numerics.softmax import finite_part, tie_tolerance
-from ..planning.plan import Plan, over_members, require_plan
+from ..planning.plan import Plan, over_members, require_plan, stage_of, whole_q
 from ..planning.problem import Problem
 from ..planning.solution import Solution
-from ..planning.terms import at_step, terms_of, with_step_reward
+from ..planning.terms import at_step
 from . import inputs
 from .decision import Chooser, Decision, expectation
 
@@ -40,17 +40,18 @@ def average_q(plan: Plan, belief: ArrayLike, *, step: int = 0) -> Decision:
 def _average(plan: Plan, belief: Array, step: Array) -> Decision:
     shape = checks.batch_shape({"plan": plan.batch_shape, "belief": belief.shape[:-1]})
 
-    def terms(problem: Problem, _: Solution) -> Chooser:
-        plain = with_step_reward(terms_of(problem), problem.options.step_reward, step)
-        return jax.tree.map(jnp.transpose, Chooser.of(at_step(plain, step)))
+    def at_the_step(problem: Problem, solution: Solution) -> tuple[Chooser, Array]:
+        at = stage_of(problem, solution, step)
+        return jax.tree.map(
+            jnp.transpose, (Chooser.of(at_step(at.plain, step)), whole_q(at).joined())
+        )
 
     def lanes(x: Array, rank: int = len(plan.batch_shape)) -> Array:
         own = x.shape[rank:]
         return jnp.broadcast_to(x, (*shape, *own)).reshape(math.prod(shape), *own).T
 
-    chooser = jax.tree.map(lanes, over_members(terms, plan))
+    chooser, q = jax.tree.map(lanes, over_members(at_the_step, plan))
     belief, valid = inputs.screened(lanes(belief, belief.ndim - 1).T, checks.WEIGHT, 1)
-    q = lanes(plan.q if plan.horizon is None else plan.q[..., step, :, :])
     ok = valid & lanes(plan.converged)
     q = jnp.where(ok, q, 0)
 

@@ -10,7 +10,7 @@ from .. import bellman
 from ..bellman import Prior, Terms
 from ..numerics.failure import nan_unless
 from ..numerics.records import record, static
-from ..numerics.softmax import weigh
+from ..numerics.softmax import finite_part, weigh
 
 
 @record
@@ -27,7 +27,12 @@ class Decision:
 
 def expectation(belief: Array, x: Array) -> Array:
     """`Σ_s belief · x`, where `x` may hold −inf. States are the last axis but one."""
-    return weigh(belief, x).sum(-2)
+    if belief.ndim < 3 or x.ndim < 4:
+        return weigh(belief, x).sum(-2)
+    # Many beliefs `[N, S, L]` and several functions `[A, 1, S, L]` make a product of matrices.
+    both = jnp.stack([finite_part(x[:, 0]), (x[:, 0] == -jnp.inf).astype(x.dtype)])
+    mean, dead = jnp.einsum("nsl,iasl->ianl", belief, both, precision="highest")
+    return jnp.where(dead > 0, -jnp.inf, mean)
 
 
 def conditioned(mass: Array) -> tuple[Array, Array]:

@@ -1,8 +1,8 @@
 """Which of a batch of plans an agent is following, from part of its path."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from ..model.memory import require_device_memory
 from ..numerics.failure import nan_unless
 from ..numerics.records import record
 from ..numerics.softmax import boltzmann, log_of
-from ..planning.plan import Plan, over_members, require_plan
+from ..planning.plan import Plan, log_policy_at, over_members, require_plan
 from ..planning.problem import Problem
 from ..planning.solution import Solution
 from ..planning.terms import terms_of
@@ -143,31 +143,18 @@ def _goals(plan: Plan, path: Array, actions: Array, sensor: Array | None, prior:
     # A step was taken if anything was seen of it, or of a later one.
     moves = jnp.cumsum(((path[:, 1:] != MISSING) | (actions != MISSING))[:, ::-1], 1)[:, ::-1] > 0
 
-    def kernel(problem: Problem, _: Solution, log_policy: Array) -> Array:
-        dynamics, table = terms_of(problem).dynamics, log_policy.T
-        table = jnp.where(jnp.isnan(table), 0, table)
-
-        def policy_at(step: Array) -> Array:
-            return table if plan.horizon is None else table[:, :, step]
-
-        def glimpsed(seen: Array, taken: Array, moves: Array) -> Array:
-            assert sensor is not None
-            evidence = log_likelihoods(sensor[None], seen[None]) + jnp.zeros_like(
-                table, shape=len(log_policy)
-            )
-            return forward(
-                dynamics,
-                problem.mdp.initial.T,
-                evidence,
-                lambda step: _only(taken[step], policy_at(step)),
-                moves[:, None],
-            )[1]
-
-        if sensor is None:
-            return _watched(problem, policy_at, path, actions, moves).transpose(2, 1, 0)
-        return jax.vmap(glimpsed)(path, actions, moves).transpose(2, 0, 1)
-
-    likelihood = over_members(kernel, plan, plan.log_policy).reshape(len(prior), -1, steps + 1)
+    if sensor is None:
+        here = jnp.clip(path[:, :-1].T, 0, plan.mdp.n_states - 1)
+        step = None if plan.horizon is None else jnp.arange(steps).repeat(len(path))
+        kernel = functools.partial(_watched, here, path[:, 1:].T, actions.T, moves.T)
+        log_policy = log_policy_at(plan, here.ravel(), step, None)
+    else:
+        kernel, log_policy = (
+            functools.partial(_glimpsed, sensor, path, actions, moves),
+            plan.log_policy,
+        )
+    log_policy = jnp.where(jnp.isnan(log_policy), 0, log_policy)
+    likelihood = over_members(kernel, plan, log_policy).reshape(len(prior), -1, steps + 1)
     converged = plan.converged.ravel()
     scores = likelihood + log_of(prior)[:, None, None]
     posterior, log_posterior = boltzmann(scores, jnp.ones((), prior.dtype))
@@ -186,35 +173,58 @@ def _only(taken: Array, log_policy: Array) -> Array:
     return jnp.where((taken == MISSING) | (taken == action), log_policy, -jnp.inf)
 
 
-def _watched(
-    problem: Problem,
-    policy_at: Callable[[Array], Array],
+def _glimpsed(
+    sensor: Array,
     path: Array,
     actions: Array,
     moves: Array,
+    problem: Problem,
+    _: Solution,
+    log_policy: Array,
 ) -> Array:
-    """`[T+1, N, L]`: the log-likelihood of N paths so far. It reads only the states on them."""
-    storage, given = problem.storage, problem.mdp
-    chances = [jnp.where(given.probability > 0, given.probability, 0)] * 2
-    if given.terminated is not None:
-        chances[1] = jnp.where(given.terminated, 0, chances[0])
-    chances = [x.reshape(len(x), -1).T for x in chances]
+    """`[L, N, T+1]`: the log-likelihood so far of N sequences of observations."""
+    dynamics, table = terms_of(problem).dynamics, log_policy.T
 
-    def advance(totals: list[Array], columns: tuple) -> tuple[list[Array], Array]:
+    def one(seen: Array, taken: Array, moves: Array) -> Array:
+        def log_choice(step: Array) -> Array:
+            return _only(taken[step], table[:, :, step] if problem.options.horizon else table)
+
+        evidence = log_likelihoods(sensor[None], seen[None]) + jnp.zeros(
+            len(log_policy), table.dtype
+        )
+        return forward(dynamics, problem.mdp.initial.T, evidence, log_choice, moves[:, None])[1]
+
+    return jax.vmap(one)(path, actions, moves).transpose(2, 0, 1)
+
+
+def _watched(
+    here: Array,
+    there: Array,
+    taken: Array,
+    moved: Array,
+    problem: Problem,
+    _: Solution,
+    log_policy: Array,
+) -> Array:
+    """The same for paths of states, whose steps are `[T, N]`. `log_policy` has just their rows."""
+    mdp, (next_state, source) = problem.mdp, problem.storage.outcomes_of(here.ravel())
+    fits = (source >= 0) & ((there.ravel() == MISSING) | (next_state == there.ravel()))
+    chosen = _only(taken.reshape(-1, 1), log_policy.T)
+
+    def log_chance(probability: Array) -> Array:
+        chance = probability.reshape(len(probability), -1).T[source]
+        arrives = jnp.where(fits[..., None] & (chance > 0), chance, 0).sum(0)
+        return log_total(chosen + log_of(arrives)).reshape(*here.shape, chosen.shape[-1])
+
+    def advance(totals: tuple[Array, Array], step: tuple) -> tuple[tuple, Array]:
         """Carries the log-likelihood of the path, and of the path with its episode still going."""
-        step, here, there, taken, moved = columns
-        here = jnp.clip(here, 0, storage.n_states - 1)
-        next_state, source = storage.outcomes_of(here)
-        fits = (source >= 0) & ((there == MISSING) | (next_state == there))
-        chosen = totals[1] + _only(taken[:, None], policy_at(step)[:, here])
-        arrivals = [jnp.where(fits[..., None], chance[source], 0).sum(0) for chance in chances]
-        totals = [
-            jnp.where(moved[:, None], log_total(chosen + log_of(arrives)), total)
-            for arrives, total in zip(arrivals, totals, strict=True)
-        ]
+        moved, arrives, goes_on = step
+        totals = jnp.where(moved, totals[1] + arrives, totals[0]), totals[1] + goes_on
         return totals, totals[0]
 
-    start = jnp.zeros((len(path), policy_at(jnp.int32(0)).shape[-1]), chances[0].dtype)
-    columns = path[:, :-1].T, path[:, 1:].T, actions.T, moves.T
-    _, later = lax.scan(advance, [start, start], (jnp.arange(actions.shape[1]), *columns))
-    return jnp.concatenate([start[None], later])
+    arrives = goes_on = log_chance(mdp.probability)
+    if mdp.terminated is not None:
+        goes_on = log_chance(jnp.where(mdp.terminated, 0, mdp.probability))
+    start = jnp.zeros(arrives.shape[1:], arrives.dtype)
+    later = lax.scan(advance, (start, start), (moved[..., None], arrives, goes_on))[1]
+    return jnp.concatenate([start[None], later]).T

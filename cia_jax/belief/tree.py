@@ -18,6 +18,7 @@ from ..model import checks
 from ..model.dynamics import Dynamics
 from ..model.mdp import MDP
 from ..model.memory import require_device_memory
+from ..numerics.control_flow import apart
 from ..numerics.softmax import finite_part, log_of, scale, tie_tolerance, weigh
 from ..planning.options import Options
 from ..planning.problem import Problem
@@ -129,6 +130,12 @@ def _predict(dynamics: Dynamics, beliefs: Array) -> Array:
     return jax.vmap(jax.vmap(push, (None, 0)), (0, None))(each_action, beliefs)
 
 
+def _observed(chooser: Chooser, arrived: Array, sensor: Array) -> tuple[Array, Array]:
+    """The chance of each observation after each action and belief, and the belief that it leaves."""
+    joint = arrived[:, :, None] * sensor
+    return chooser.going(joint.reshape(-1, *joint.shape[-2:]))
+
+
 def _entropy(probability: Array) -> Array:
     """Over the last axis but one."""
     return -(probability * finite_part(log_of(probability))).sum(-2)
@@ -179,8 +186,7 @@ def _search(mdp: MDP, options: Options, tables: dict[str, Array]) -> Decision:
                 gain += _seeing(sum(arrived[1:], arrived[0]), sensor, *wishes)
             levels.append(_Level(beliefs, gain, chance))
             if left:
-                joint = arrived[0][:, :, None] * sensor.swapaxes(0, 1)
-                chance, beliefs = chooser.going(joint.reshape(-1, *root.shape))
+                chance, beliefs = apart(_observed, chooser, arrived[0], sensor.swapaxes(0, 1))
 
         q = levels[-1].gain
         for parent, child in reversed(list(itertools.pairwise(levels))):

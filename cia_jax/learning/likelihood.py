@@ -1,6 +1,5 @@
 """The probability of observed choices under a plan."""
 
-import math
 from typing import Any
 
 import jax
@@ -10,7 +9,6 @@ from jax import Array
 
 from ..forward.sampling import Episodes
 from ..model import checks
-from ..model.rows import rows_pay
 from ..numerics.devices import everywhere, fetched
 from ..planning.plan import Plan, log_policy_at
 from .counts import Counts, counts_for
@@ -46,14 +44,7 @@ def at_situations(table: Any, where: dict[str, Any]) -> Any:
 
 def log_policy_in(plan: Plan, where: dict[str, Array]) -> Array:
     """`at_situations` for the log policy, skipping the other states where there are many."""
-    state, members = where["state"], math.prod(plan.batch_shape)
-    n_rows, n_tables = (
-        len(state) * (1 if "task" in where else members),
-        members * (plan.horizon or 1),
-    )
-    if len(plan.batch_shape) > plan.batch_rank or not rows_pay(plan.mdp.storage, n_rows, n_tables):
-        return at_situations(plan.log_policy, where)
-    return log_policy_at(plan, state, where.get("step"), where.get("task"))
+    return log_policy_at(plan, where["state"], where.get("step"), where.get("task"))
 
 
 def weighted_total(log_policy: Array, times: Array) -> Array:

@@ -42,12 +42,12 @@ def shortcut_unless(flags: Array, general: Callable, quick: Callable, *operands:
     return _branch(anywhere(flags) | ~on_cpu(), general, quick, *operands)
 
 
-def apart(function: Callable[..., Array], *operands: Any) -> Array:
+def apart(function: Callable, *operands: Any) -> Any:
     """`function(*operands)`, which on a CPU is not fused with what computes the operands."""
     function = jax.jit(function)  # So that it is traced once.
     like = jax.eval_shape(function, *operands)
     always = lax.optimization_barrier(True) | ~on_cpu()
-    return lax.cond(always, function, lambda *_: jnp.zeros_like(like), *operands)
+    return lax.cond(always, function, lambda *_: jax.tree.map(jnp.zeros_like, like), *operands)
 
 
 def _branch(flag: Array, general: Callable, quick: Callable, *operands: Array) -> Any:

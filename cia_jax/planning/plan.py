@@ -1,6 +1,7 @@
 """The result of planning."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax import Array
 
 from .. import bellman
 from ..model.mdp import MDP
+from ..model.rows import rows_pay
 from ..model.storage import Actions
 from ..numerics.devices import everywhere
 from ..numerics.failure import nan_outside, nan_unless
@@ -161,11 +163,25 @@ def stage_of(problem: Problem, solution: Solution, step: Array | None) -> Stage 
     return Stage.of(terms_of(problem), problem.options.step_reward, solution, step)
 
 
-def log_policy_at(plan: Plan, state: Array, step: Array | None, member: Array | None) -> Array:
-    """Rows `[..., R, A]` of `plan.log_policy`, worked out there alone. Indices are `[R]`.
+def whole_q(at: Stage | Stationary) -> Actions:
+    """Q as users see it: with its offset, and −inf in a terminal state."""
+    return where(at.plain.terminal, -jnp.inf, at.q + at.offset)
 
-    `member` indexes the plan's one batch axis. Without it, each member gets all of the rows.
+
+def log_policy_at(plan: Plan, state: Array, step: Array | None, member: Array | None) -> Array:
+    """Rows `[..., R, A]` of `plan.log_policy`, worked out there alone if that is quicker.
+
+    Indices are `[R]`. `member` indexes the plan's one batch axis, and without it each member gets
+    all of the rows.
     """
+    members, storage = math.prod(plan.batch_shape), plan.mdp.storage
+    n_rows, n_tables = (
+        len(state) * (members if member is None else 1),
+        members * (plan.horizon or 1),
+    )
+    if len(plan.batch_shape) > plan.batch_rank or not rows_pay(storage, n_rows, n_tables):
+        index = (x for x in (member, step, state) if x is not None)
+        return everywhere(plan.log_policy)[..., *index, :]
 
     def rows(problem: Problem, solution: Solution, lane: Array, state: Array, step: Any) -> Array:
         log_policy = stage_of(problem.at_rows(lane, state), solution, step).policy.log
@@ -226,7 +242,7 @@ def _by_action(plan: Plan, field: str) -> Array:
 
     def table(at: Stage | Stationary) -> Actions:
         if field == "q":
-            return where(at.plain.terminal, -jnp.inf, at.q + at.offset)
+            return whole_q(at)
         return at.policy.probability if field == "policy" else at.policy.log
 
     def kernel(problem: Problem, solution: Solution) -> Array:
