@@ -131,7 +131,7 @@ def _predict(dynamics: Dynamics, beliefs: Array) -> Array:
 
 
 def _observed(chooser: Chooser, arrived: Array, sensor: Array) -> tuple[Array, Array]:
-    """The chance of each observation after each action and belief, and the belief that it leaves."""
+    """The chance of each observation after each action and belief, and the belief it leaves."""
     joint = arrived[:, :, None] * sensor
     return chooser.going(joint.reshape(-1, *joint.shape[-2:]))
 

@@ -18,8 +18,6 @@ from .storage import Actions, Lanes, Outcomes, States, Storage, take
 _COST = 3
 # A product of matrices takes this many outcomes in the time that a gather takes one.
 _PRODUCT_SPEED = 8
-# With fewer outcomes than this, compilation is the larger cost.
-_UNROLLED_WORK = 2**14
 
 
 def rows_pay(storage: Storage, n_rows: int, n_tables: float) -> bool:
@@ -50,8 +48,7 @@ class Rows(Storage):
             jnp.concatenate([state[None], next_state.reshape(-1, len(state))]),
             source[:, :, None],
         )
-        unrolled = source.size >= _UNROLLED_WORK
-        return cls(len(states), storage.n_actions, lane, states, source, unrolled=unrolled)
+        return cls(len(states), storage.n_actions, lane, states, source)
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:

@@ -42,7 +42,7 @@ def take(x: Array, *index: Array) -> Array:
 
 
 def pick(table: Array, row: Array) -> Array:
-    """`table[row[n, l], l]` for a table `[rows, 1]`, or one with at least as many lanes as `row`."""
+    """`table[row[n, l], l]` for a table `[rows, 1]`, or one with no fewer lanes than `row`."""
     return table.at[row, jnp.arange(min(table.shape[1], row.shape[-1]))].get(mode="clip")
 
 
