@@ -105,7 +105,14 @@ def soft_policy(
 
 def backup(terms: Terms, value: States) -> States:
     """V, from the next step's V."""
-    acting = soft_value(action_values(terms, value), terms.temperature, terms.prior, terms.precise)
+    storage, prior = terms.dynamics.storage, terms.prior
+    if terms.exact and prior.weight is None and storage.by_term:
+        # Two soft maxima at one temperature are one, over all outcomes, which needs one logarithm.
+        q = storage.as_actions(terms.reward + outcome_values(terms, value))
+        prior = Prior(storage.as_actions(terms.dynamics.probability), prior.count)
+    else:
+        q = action_values(terms, value)
+    acting = soft_value(q, terms.temperature, prior, terms.precise)
     return where(terms.terminal, terms.terminal_value, acting)
 
 

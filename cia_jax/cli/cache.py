@@ -15,7 +15,8 @@ from typing import Any
 
 import jax
 import platformdirs
-from jax.experimental.compilation_cache.compilation_cache import reset_cache
+
+from ..numerics.unstable import reset_cache
 
 MOST_BYTES = 128 * 2**20
 _COMPLAINT = r"Error (?:reading|writing) persistent compilation cache entry for '(.*?)'"

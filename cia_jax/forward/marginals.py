@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..model.dynamics import Dynamics
-from ..model.storage import Actions, States
+from ..model.storage import Actions, States, by_state
 from ..numerics.failure import nan_unless
 from ..numerics.records import record
 from ..planning.plan import Plan, has_posterior, over_members, require_plan, start_distribution
 from ..planning.problem import Problem
 from ..planning.solution import Solution, Status
-from ..planning.stages import Stage, by_state, walk
+from ..planning.stages import Stage, walk
 from ..planning.stationary import Stationary
 
 

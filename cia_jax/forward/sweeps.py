@@ -117,10 +117,13 @@ def _numbers(mdp: MDP, options: Options) -> int:
 def _group_size(bytes_each: int, count: int) -> int:
     """The temperatures that one device takes at once."""
     if (card := card_bytes()) is not None:
-        n_groups = math.ceil(count / max(_CARD_SHARE * card // bytes_each, 1))
-        return -(-count // n_groups)
-    size = max(_GROUP_BYTES // bytes_each, min(_LEAST_GROUP, 8 * _GROUP_BYTES // bytes_each), 1)
-    return min(count, _MOST_GROUP, 2 ** int(math.log2(size)))
+        most = max(int(_CARD_SHARE * card / bytes_each), 1)
+    else:
+        most = max(_GROUP_BYTES // bytes_each, min(_LEAST_GROUP, 8 * _GROUP_BYTES // bytes_each), 1)
+        most = min(_MOST_GROUP, 2 ** int(math.log2(most)))
+    # As even as whole vectors of 8 lanes allow, so that little of the last group is filling.
+    even = math.ceil(count / math.ceil(count / most))
+    return min(count, most, even + -even % 8)
 
 
 @jax.jit

@@ -22,12 +22,10 @@ def _running_total(weights: Array) -> Array:
 
 def drawn(weights: Pieces, uniform: Array) -> Array:
     """A place along the first axis, for weights that serve one draw each. All zeros give −1."""
-    parts = weights.parts if len(weights.parts) > 1 else [_running_total(weights.parts[0])]
-    totals = Pieces(itertools.accumulate(parts))
-    mass = totals.parts[-1][-1]
-    return jnp.where(
-        mass > 0, (totals <= _target(uniform, mass)).astype(jnp.int32).sum(), -1
-    ).astype(jnp.int32)
+    totals = weights.accumulated(_running_total)
+    mass = totals.max()
+    place = (totals <= _target(uniform, mass)).astype(jnp.int32).sum()
+    return jnp.where(mass > 0, place, -1).astype(jnp.int32)
 
 
 def _target(uniform: Array, mass: Array) -> Array:

@@ -87,11 +87,14 @@ class Sparse(Storage):
         return matrices
 
     @property
-    def can_follow(self) -> bool:
+    def by_term(self) -> bool:
         return all(piece.shape[:2] == (1, 1) for piece in jax.tree.leaves(self.next_state()))
 
     def follow(self, preference: Actions, weights: Outcomes) -> Callable[[States], States]:
-        """`average` under each state's preferred action, which gathers A times less. One lane."""
+        """`average` under each state's preferred action, which gathers A times less.
+
+        For one lane, and outcomes that are held `by_term`.
+        """
         preferred = (preference == preference.max()).parts
         (rows, *other_rows), (shares, *other_shares) = self.next_state().parts, weights.parts
         for chosen, to, weight in zip(preferred[1:], other_rows, other_shares, strict=True):
@@ -165,7 +168,7 @@ class Ragged(Sparse):
         return list(x.joined().parts)
 
     @property
-    def can_follow(self) -> bool:
+    def by_term(self) -> bool:
         return False
 
     def at_state(self, x: States) -> Any:

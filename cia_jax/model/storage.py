@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..numerics.control_flow import apart
 from ..numerics.pieces import Pieces, where
 from ..numerics.primitives import linear_map
 from ..numerics.records import record, static
@@ -189,9 +190,13 @@ class Storage:
         return jax.tree.map(cut, tree, is_leaf=lambda x: isinstance(x, Pieces | Storage))
 
     @property
-    def can_follow(self) -> bool:
-        """Whether there is a method `follow`, for `average` under one action of each state."""
+    def by_term(self) -> bool:
+        """Whether each outcome of each action is a piece of its own."""
         return False
+
+    def as_actions(self, x: Outcomes) -> Actions:
+        """Outcomes that are held `by_term`, as if each were an action."""
+        return Pieces(piece[0] for piece in jax.tree.leaves(x))
 
     # Outcomes as one list, whose places are called slots.
 
@@ -223,6 +228,17 @@ class Storage:
         order = np.arange(self.n_actions * self.widest, dtype=np.int32).reshape(self.n_actions, -1)
         source = state * order.size + order.T[..., None]
         return jnp.broadcast_to(order[0][:, None, None], source.shape), source
+
+
+def by_state(x: Actions) -> Array:
+    """`[S·A, L]`: a row for a table, in the order that users see."""
+
+    def interleaved(*parts: Array) -> Array:
+        whole = jnp.concatenate([part.swapaxes(0, 1) for part in parts], 1)
+        return whole.reshape(-1, whole.shape[-1])
+
+    # Fused with a concatenation, arithmetic is done one number at a time.
+    return interleaved(*x.parts) if len(x.parts) == 1 else apart(interleaved, *x.parts)
 
 
 def is_outcomes(x: Any) -> bool:

@@ -7,6 +7,7 @@ both, and for a plain array.
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -71,6 +72,12 @@ class Pieces:
             return Pieces(group._reduced(combine, reduce, axis) for group in self.parts)
         return functools.reduce(
             combine, [x[0] if len(x) == 1 else reduce(x, 0) for x in self.parts]
+        )
+
+    def accumulated(self, whole: Callable[[Array], Array]) -> "Pieces":
+        """The running sums along the first axis. `whole` finds those of a single long part."""
+        return Pieces(
+            itertools.accumulate(self.parts) if len(self.parts) > 1 else map(whole, self.parts)
         )
 
     def astype(self, dtype: Any) -> "Pieces":

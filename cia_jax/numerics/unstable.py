@@ -11,6 +11,7 @@ from jax import Array
 from jax.custom_batching import custom_vmap as custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.compilation_cache.compilation_cache import reset_cache as reset_cache
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.interpreters import ad, batching, mlir
 

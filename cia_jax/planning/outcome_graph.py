@@ -67,6 +67,14 @@ class Tables(NamedTuple):
             risk=None if terms.risk is None else terms.risk[:, None],
         )
 
+    def prior(self, lanes: Any) -> np.ndarray:
+        """`w(a|s)` in float64, `[lanes, A·S]`, or `[1, A·S]` if they share it."""
+        weight, count = (
+            x if x is None or len(x) == 1 else x[lanes] for x in (self.weight, self.count)
+        )
+        prior = np.ones((1, self.reward.shape[1])) * (1 if weight is None else weight)
+        return prior if count is None else prior / np.tile(count, prior.shape[1] // count.shape[1])
+
     def graphs(self, wanted: np.ndarray, exact: bool) -> Iterator["Graph"]:
         """The wanted lanes, a group at a time."""
         lanes, size = np.flatnonzero(wanted), max(1, _GROUP_OUTCOMES // len(self.pair))
@@ -156,12 +164,8 @@ class Graph:
     @cached_property
     def log_prior(self) -> np.ndarray:
         """The log of the weight of each edge's action."""
-        given = self.tables
-        if given.count is not None:
-            return -np.log(self.of_states(given.count).astype(float))[self.tail]
-        if given.weight is not None:
-            return np.log(self.of_pairs(given.weight).astype(float))
-        return np.zeros(len(self.tail))
+        logs = np.log(self.tables.prior(self.lanes))
+        return np.broadcast_to(logs, (len(self.lanes), self.n_pairs)).ravel()[self.pair]
 
     def ways_out(
         self, edges: np.ndarray, cost: np.ndarray, exits: np.ndarray, exit_cost: np.ndarray

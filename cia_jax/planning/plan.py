@@ -12,7 +12,7 @@ from jax import Array
 from .. import bellman
 from ..model.mdp import MDP
 from ..model.rows import rows_pay
-from ..model.storage import Actions
+from ..model.storage import Actions, by_state
 from ..numerics.devices import everywhere
 from ..numerics.failure import nan_outside, nan_unless
 from ..numerics.pieces import where
@@ -24,7 +24,7 @@ from .lanes import over_lanes
 from .options import Options, require_room
 from .problem import Problem
 from .solution import Solution, Status
-from .stages import Stage, by_state, walk
+from .stages import Stage, walk
 from .stationary import Stationary
 from .terms import terms_of
 

@@ -102,7 +102,7 @@ def solve(problem: Problem) -> Solution:
 def _is_greedy(terms: Terms, options: Options) -> Array | None:
     """Whether there is one lane, at temperature 0, or None where that would save nothing."""
     storage = for_loops(terms).dynamics.storage
-    pays = options.linear_solver != "dense" and storage.can_follow and storage.n_actions > 1
+    pays = options.linear_solver != "dense" and storage.by_term and storage.n_actions > 1
     if not pays or len(terms.temperature) > 1:
         return None
     return (terms.temperature[0] == 0) & on_cpu()

@@ -39,9 +39,10 @@ class Equation:
             (given.probability[0] > 0) & (reward > -np.inf) & ~always[pair % self.size]
         )
         self.tail, self.head = tail, head = pair[edges] % self.size, given.next_state[edges]
-        self.reward, self.prior = reward[edges], given.probability[0, edges].astype(float)
-        self.prior *= 1 if given.weight is None else given.weight[0, pair[edges]]
-        self.prior /= 1 if given.count is None else given.count[0, tail]
+        self.reward, self.prior = (
+            reward[edges],
+            given.probability[0, edges] * given.prior([0])[0, pair[edges]],
+        )
         self.weight = weight = self.prior * np.exp(self.reward / self.temperature)
         self.ends = ends = (
             np.zeros(len(edges), bool) if given.terminated is None else given.terminated[0, edges]

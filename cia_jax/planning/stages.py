@@ -14,7 +14,7 @@ from .. import bellman
 from ..bellman import Terms
 from ..model.dynamics import Dynamics
 from ..model.storage import Actions, States
-from ..numerics.control_flow import apart, shortcut_unless
+from ..numerics.control_flow import shortcut_unless
 from ..numerics.hoisting import hoisted
 from ..numerics.softmax import Distribution, tie_tolerance
 from ..numerics.tables import blank_table, widened, write_row
@@ -92,17 +92,6 @@ class Stage:
         if tilted:
             return bellman.tilted_dynamics(self.centred, self.ahead.relative)
         return self.terms.dynamics
-
-
-def by_state(x: Actions) -> Array:
-    """`[S·A, L]`: a row for `walk`, in the order that users see."""
-
-    def interleaved(*parts: Array) -> Array:
-        whole = jnp.concatenate([part.swapaxes(0, 1) for part in parts], 1)
-        return whole.reshape(-1, whole.shape[-1])
-
-    # Fused with a concatenation, arithmetic is done one number at a time.
-    return interleaved(*x.parts) if len(x.parts) == 1 else apart(interleaved, *x.parts)
 
 
 def walk(

@@ -32,3 +32,15 @@ def test_bad_sweeps_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             cia.sweep(mdp, temperatures, horizon=horizon)
+
+
+@pytest.mark.parametrize("backup", ["soft", "exact"])
+def test_a_sweep_with_a_horizon_keeps_no_table(backup):
+    mdp, temperatures = cia.examples.random_grid(9, 9), np.float32([0.5, 1, 2])
+
+    def working_bytes(horizon):
+        run = jax.jit(lambda t: cia.sweep(mdp, t, horizon=horizon, backup=backup))
+        return run.lower(temperatures).compile().memory_analysis().temp_size_in_bytes
+
+    table = 4 * len(temperatures) * mdp.n_states * 6000
+    assert working_bytes(6000) < table / 20

@@ -1,12 +1,13 @@
 """Code that only large or lopsided models reach must agree with the dense, rolled-up code."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import cia_jax as cia
 from cia_jax.planning import lanes
-from tests.reference import close
+from tests.reference import close, random_case
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -78,3 +79,29 @@ def test_the_program_does_not_grow_with_actions_and_outcomes():
         )
 
     assert length(300) <= length(100)
+
+
+@pytest.mark.parametrize("backup", ["soft", "exact"])
+def test_spare_lanes_and_spare_steps_change_nothing(backup, monkeypatch):
+    """Five lanes run as eight, and seven steps as two blocks of four."""
+    case = random_case(1, horizon=7)
+    options = case.options() | {"backup": backup, "discount": 0.9}
+    options |= {"temperature": np.array([0, 0.3, 0.7, 1, 2])}
+    options["step_reward"] = options["step_reward"] + np.arange(5)[:, None, None, None] / 9
+
+    def results(mdp):
+        def total(reward):
+            plan = cia.solve(mdp.replace(reward=reward), **options)
+            figures = cia.evaluate(plan)
+            returns = figures.expected_return, figures.entropy, figures.believed_return[1:]
+            found = plan.value, plan.policy, cia.occupancy(plan), returns
+            return jnp.nan_to_num(plan.value[1:], neginf=0).sum(), found
+
+        return jax.jit(jax.grad(total, has_aux=True))(mdp.reward)
+
+    mdp = case.mdp("successors")
+    expected = results(mdp)
+    jax.clear_caches()
+    monkeypatch.setattr(lanes, "UNROLLED_WORK", 0)
+    jax.tree.map(close, results(mdp), expected)
+    jax.clear_caches()
