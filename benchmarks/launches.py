@@ -52,6 +52,14 @@ MODELS = {
     "grid": lambda: cia.examples.random_grid(61, 61),
     "dense": lambda: cia.examples.random_mdp(300, 4),
 }
+# The conditionals and kernels of the steps that need more than `limits` allows, so that they cannot
+# grow. A dense exact backup must find a peak, and check for underflow before it skips its fallback.
+# An exact sweep carries four rows, and XLA copies each.
+OVER_THE_LIMIT = {
+    ("values-exact", "dense"): (1, 8),
+    ("sweep-exact", "grid"): (0, 8),
+    ("sweep-exact", "dense"): (2, 11),
+}
 COLUMNS = "{:14}{:7}{:>13}{:>7}{:>10}{:>13}{:>14}{:>16}{:>12}"
 HEADINGS = "workload,model,temperatures,loops,launches,with blocks,conditionals,data-dependent"
 
@@ -63,9 +71,8 @@ def report(name, model, count, verbose):
     if name == "discounted":
         steps, broken = hlo.repeating(loops, limits.SWEEP), limits.check_no_horizon(loops)
     else:
-        # The dense exact backup may fall back from a matrix product that underflows.
-        allowed = int(model == "dense" and name.endswith("-exact"))
-        steps, broken = limits.backward_steps(loops), limits.check_horizon(loops, allowed)
+        allowed = OVER_THE_LIMIT.get((name, model), ())
+        steps, broken = limits.backward_steps(loops), limits.check_horizon(loops, *allowed)
     figures = (
         len(loops),
         max((step.body.launches() for step in steps), default="-"),

@@ -29,12 +29,13 @@ def sweeps_a_flag(loop):
 
 
 def check_constants(loops):
+    """For the loops that make one pass a step. A fallback's branch is seldom taken."""
     for loop in loops:
-        if names := [x.name for x in loop.recomputed()]:
+        if names := [x.name for x in loop.recomputed() if x in loop.body.instructions]:
             yield f"{loop.instruction.name} recomputes constants: {', '.join(names)}"
 
 
-def check_horizon(loops, conditionals_a_step=0):
+def check_horizon(loops, conditionals_a_step=0, kernels_a_step=KERNELS_A_STEP):
     steps = backward_steps(loops)
     if not steps:
         yield f"no loop has a body under the scope {STEP!r}"
@@ -42,13 +43,15 @@ def check_horizon(loops, conditionals_a_step=0):
     rare = {x for step in steps for inner in step.inner if inner.in_branch for x in inner.nest()}
     for loop in loops:
         name, allowed = loop.instruction.name, conditionals_a_step * (loop in steps)
-        if loop in steps and (count := loop.body.launches()) > KERNELS_A_STEP:
-            yield f"a step of {name} launches {count} kernels, and the limit is {KERNELS_A_STEP}"
+        if loop in steps and (count := loop.body.launches()) > kernels_a_step:
+            yield f"a step of {name} launches {count} kernels, and the limit is {kernels_a_step}"
         if loop not in rare and loop.conditionals > allowed:
             yield f"{name} holds {loop.conditionals} conditionals, and the limit is {allowed}"
         if loop not in rare and loop.trips is None:
             yield f"the length of {name} depends on the data"
-    yield from check_constants(loops)
+    # JAX writes a gradient's forward pass, by transposing, and leaves a few small constants in it.
+    innermost = [x for x in loops if x in steps or not (x.inner or x in rare)]
+    yield from check_constants(x for x in innermost if "transpose(" not in x.instruction.op_name)
 
 
 def check_no_horizon(loops):
@@ -59,4 +62,4 @@ def check_no_horizon(loops):
         if (count := sweeps_a_flag(loop)) < SWEEPS_A_FLAG:
             name = loop.instruction.name
             yield f"{name} reads a flag once in {count} sweeps, and the limit is {SWEEPS_A_FLAG}"
-    yield from check_constants(loops)
+    yield from check_constants(sweeps)

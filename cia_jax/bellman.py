@@ -10,6 +10,7 @@
 lanes, one for each member of the batch, and `Actions` and `Outcomes` reduce over their first axis.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -157,13 +158,15 @@ def evidence_lower_bound(terms: Terms, value: States, policy: Distribution) -> S
     return where(terms.terminal, finite_part(terms.terminal_value), acting)
 
 
-def expected_return(terms: Terms, policy: Distribution, later: States | None = None) -> States:
-    """`G = E_π [r + γ E G(s')]`, from the next step's G. With none, it is what one step earns."""
-    gain = (
-        terms.reward if terms.payoff is None else terms.reward + terms.dynamics.mean(terms.payoff)
-    )
-    if later is not None:
-        gain += scale(terms.discount, terms.dynamics.expect(later))
+def tilted_expectation(terms: Terms, value: States, x: States) -> Actions:
+    """`E x(s')` in the exact backup's tilted dynamics, for a finite `x`, without forming them."""
+    return jax.jvp(lambda value: action_values(terms, value), (value,), (x,))[1]
+
+
+def expected_return(terms: Terms, policy: Distribution, later: Actions | float = 0.0) -> States:
+    """`G = E_π [r + γ E G(s')]`, given `E G(s')`. Without that, it is what one step earns."""
+    gain = terms.reward + scale(terms.discount, later)
+    gain = gain if terms.payoff is None else gain + terms.dynamics.mean(terms.payoff)
     taken = policy.log > -jnp.inf
     mean = where(taken, scale(policy.probability, gain), 0).sum()
     return where(terms.terminal, terms.terminal_value, where(taken.max(), mean, -jnp.inf))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .. import bellman
-from ..model.storage import Lanes, States
+from ..model.storage import Actions, Lanes, States
 from ..numerics.failure import nan_unless
 from ..numerics.records import record
 from ..numerics.softmax import finite_part, weigh
@@ -64,7 +64,7 @@ def evaluated(plan: Plan) -> tuple[Evaluation, Array]:
     return over_members(kernel, plan)
 
 
-def _return(at: Stage | Stationary, tilted: bool, later: States | None = None) -> States:
+def _return(at: Stage | Stationary, tilted: bool, later: Actions | float = 0.0) -> States:
     terms = dataclasses.replace(at.plain, dynamics=at.dynamics(tilted))
     return bellman.expected_return(terms, at.policy, later)
 
@@ -73,10 +73,16 @@ def _with_horizon(problem: Problem, exact: bool) -> tuple[list[States], Lanes]:
     """One backward pass that carries the entropy, the return and any believed one beside V."""
 
     def visit(later: list[States], at: Stage, _: object) -> list[States]:
-        returns = (
-            _return(at, tilted, x) for tilted, x in zip((False, True), later[1:], strict=False)
-        )
-        return [bellman.entropy(at.plain, at.policy, later[0]), *returns]
+        entropy, real, *believed = later
+        sums = [
+            bellman.entropy(at.plain, at.policy, entropy),
+            _return(at, False, at.plain.dynamics.expect(real)),
+        ]
+        for x in believed:
+            # A return of −inf is at a dead end, to which the posterior gives no weight.
+            ahead = bellman.tilted_expectation(at.centred, at.ahead.relative, finite_part(x))
+            sums.append(_return(at, True, ahead))
+        return sums
 
     terms = terms_of(problem)
     last = [zero_values(terms)] + [zero_values(terms) + terms.terminal_value] * (1 + exact)
