@@ -147,10 +147,20 @@ def is_faint(probability: Any) -> Any:
     return (probability > 0) & (probability < 2 * np.finfo(probability.dtype).tiny)
 
 
+@jax.jit
+def _any_faint(probability: Array) -> Array:
+    return is_faint(probability).any()
+
+
 def faint_entry(name: str, x: Any, axes: Sequence[str]) -> str | None:
     """What to tell the user of the first faint entry, if `x` is known and has one."""
-    if x is None or not is_known(x) or not (faint := is_faint(np.asarray(x))).any():
+    if x is None or not is_known(x):
         return None
+    # NumPy would take ten times as long over a large model as an accelerator takes to solve it.
+    with jax.ensure_compile_time_eval():
+        if not (_any_faint(x) if x.size > 2**20 else is_faint(np.asarray(x)).any()):
+            return None
+    faint = is_faint(np.asarray(x))
     return (
         f"{place(name, first(faint), axes)} is above 0 but under {2 * np.finfo(x.dtype).tiny:.2g},"
         f" too small for {x.dtype}. Set such entries to 0 if they do not matter{_wider(x.dtype)}"

@@ -13,22 +13,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .. import bellman
 from ..bellman import Terms
-from ..numerics.control_flow import anywhere, settle
+from ..numerics.control_flow import anywhere
 from ..numerics.host import on_host
-from ..numerics.pieces import zeros_like
 from ..numerics.softmax import finite_part
-from . import linear, loops
+from . import linear
 from .convergence import LOOSEST_TOLERANCE, Convergence, Iterate, concluded
+from .episode_length import bounds_steps, steps_from_costs
+from .inspection import inspected
 from .options import Options
-from .outcome_graph import Tables, by_pair, by_slot
+from .outcome_graph import Tables
 from .policy_iteration import Pace, backed_up, first_iterate, improved
 from .problem import Problem
 from .residual import Residual, copied, precision
+from .resting import backup_or_rest, residual_or_rest
 from .solution import RUNNING, Solution, Status
 from .structure import Structure, structure_of
-from .terms import for_loops, terms_of, with_exit_value, zero_values
+from .terms import terms_of, zero_values
 
 # A lane does not know the structure, asks for it, is in its probe, asks again after that, or knows.
 _BLIND, _ASKING, _PROBING, _PROBED, _INFORMED = range(5)
@@ -36,8 +37,6 @@ _BLIND, _ASKING, _PROBING, _PROBED, _INFORMED = range(5)
 _BLIND_ROUNDS = 16
 # A damped step moves no value by much more than this many times the largest.
 _LONGEST_STEP = 8
-# Past this, a closer bound on the number of steps is worth a linear solve.
-_MOST_STEPS_FROM_COSTS = 4e6
 # A look at the loops costs about this many backups.
 _INSPECTION = 200
 # After the first number of repairs a lane's goals begin to widen, and after the second it fails.
@@ -141,14 +140,14 @@ def _round(terms: Terms, options: Options, state: _State) -> _State:
         terms.exit_probability > 0,
         state.phase == _BLIND,
     )
-    now, resting, rest_gap = _residual(terms, iterate, state.may_rest)
+    now, resting, rest_gap = residual_or_rest(terms, iterate, state.may_rest)
     near, slight = _convergence(terms, options, state, now)
-    steps = jnp.where(discounted, 1 / terms.exit_probability, _steps_from_costs(now, iterate))
+    steps = jnp.where(discounted, 1 / terms.exit_probability, steps_from_costs(now, iterate))
     steps = jnp.where(state.solved, jnp.minimum(steps, len(resting)), steps)
     roles = _Roles.of(state, near, steps)
 
     step, longest, too_long = _solved(options, state, now, near, roles, discounted)
-    measured = roles.measuring & _bounds_steps(now, step)
+    measured = roles.measuring & bounds_steps(now, step)
     steps = jnp.where(roles.measuring, 2 * longest, steps)
     # Values that creep up for ever have a residual of about the temperature over the steps.
     creeping = (terms.temperature > 0) & (steps * now.bound.max(0) > terms.temperature / 8)
@@ -159,7 +158,9 @@ def _round(terms: Terms, options: Options, state: _State) -> _State:
     suspect = (unsure | moving) & ~discounted & ~blind
     grows, tie = lax.cond(
         anywhere(suspect),
-        lambda: _inspected(terms, state, now, resting, rest_gap, suspect),
+        lambda: inspected(
+            terms, state.iterate, state.phase == _PROBING, now, resting, rest_gap, suspect
+        ),
         lambda: (jnp.zeros_like(suspect), zero_values(terms)),
     )
     improper = tie.sum(0) > 0  # The policy may never end.
@@ -172,7 +173,9 @@ def _round(terms: Terms, options: Options, state: _State) -> _State:
     iterate = _checked(iterate, now, step, roles.checking & sound)
 
     stepping = roles.stepping & ~improper & iterate.running
-    repeat = functools.partial(backed_up, functools.partial(_backup, now, iterate, state.may_rest))
+    repeat = functools.partial(
+        backed_up, functools.partial(backup_or_rest, now, iterate, state.may_rest)
+    )
     step = step._replace(effort=step.effort.plus(_INSPECTION * anywhere(suspect)))
     iterate, pace = improved(
         iterate, now, near, step, stepping, state.pace, options, repeat, slight
@@ -306,89 +309,3 @@ def _next_phase(
         widenings=state.widenings + widened,
         phase=jnp.where(probed, _PROBED, jnp.where(lost, _ASKING, state.phase)),
     )
-
-
-def _residual(terms: Terms, iterate: Iterate, may_rest: Array) -> tuple[Residual, Array, Array]:
-    """The residual of `max(0, backup)` where resting is allowed, who rests, and at what loss."""
-    now = Residual.of(terms, iterate.offset, iterate.relative, iterate.tie)
-    value, dead = iterate.offset + iterate.relative, iterate.relative == -jnp.inf
-    rest_gap = jnp.where(may_rest, value + now.change, jnp.inf)
-    resting = rest_gap <= _indifference(now, iterate)
-    return now.stopped(resting | dead, jnp.where(dead, 0, -value)), resting, rest_gap
-
-
-def _backup(now: Residual, iterate: Iterate, may_rest: Array, relative: Array) -> Array:
-    """`max(0, backup)` where resting is allowed. A state that cannot end stays at −inf."""
-    ahead = bellman.backup(for_loops(now.centred), relative)
-    rests = may_rest & (iterate.offset + ahead <= _indifference(now, iterate))
-    return jnp.where(
-        iterate.relative == -jnp.inf, -jnp.inf, jnp.where(rests, -iterate.offset, ahead)
-    )
-
-
-def _indifference(now: Residual, iterate: Iterate) -> Array:
-    """What going on must be worth to beat resting."""
-    return jnp.maximum(iterate.tie, 4 * now.roundoff)
-
-
-def _steps_from_costs(now: Residual, iterate: Iterate) -> Array:
-    """A bound on the expected number of steps if every step costs something, and +inf if not.
-
-    Values then rise at each step, and can do so only as often as their range allows.
-    """
-    acting, alive = now.chain.exit_probability < 1, iterate.relative > -jnp.inf
-    top = jnp.maximum(iterate.offset.max(0), 0)
-    below = jnp.where(alive, top - iterate.offset, 0)
-    rise = -now.chain.drop(iterate.offset)[0] - 4 * now.bound
-    steps = 2 + 2 * below.max(0) / jnp.maximum(jnp.where(acting, rise, jnp.inf).min(0), 0)
-    return jnp.where(steps < _MOST_STEPS_FROM_COSTS, steps, jnp.inf)
-
-
-def _bounds_steps(now: Residual, step: linear.Attempt) -> Array:
-    """Whether the expected number of steps is at most twice `step.x`, at every state."""
-    shortfall = jnp.maximum(0.5 - now.chain.drop(step.x)[0], 0) + jnp.maximum(-step.x, 0)
-    return (step.host_error < 0.1) | (shortfall.sum(0) == 0)
-
-
-def _inspected(
-    terms: Terms, state: _State, now: Residual, resting: Array, rest_gap: Array, wanted: Array
-) -> tuple[Array, Array]:
-    """The lanes that grow for ever, and the ties that let all episodes end: +inf where none can."""
-    storage, relative = terms.dynamics.storage, state.iterate.relative
-    tilted = now.chain.dynamics.probability
-    worth = zeros_like(tilted) + storage.at_action(now.q)
-    if terms.exact:
-        worth = bellman.outcome_values(now.centred, relative) + storage.at_action(
-            now.centred.reward
-        )
-    behaviour = loops.Behaviour(
-        policy=by_pair(now.policy.probability),
-        tilted=by_slot(storage, tilted),
-        worth=by_slot(storage, worth),
-        value=(state.iterate.offset + relative).T,
-        resting=resting.T,
-        rest_gap=rest_gap.T,
-        probing=state.phase == _PROBING,
-    )
-    inspect = functools.partial(loops.inspect, terms.exact)
-    grows, tie = on_host(inspect, (wanted, relative.T), Tables.of(terms), behaviour, wanted)
-    if terms.risk is None:
-        return grows, tie.T
-    falling = _falling(now, relative, wanted & (terms.risk < 0))
-    return grows, jnp.where(falling, jnp.inf, tie.T)
-
-
-def _falling(now: Residual, relative: Array, lanes: Array) -> Array:
-    """States that lose at each step however good it would be to get out, and so are worth −inf.
-
-    To a cautious agent, that can be so of a loop that it is sure to leave.
-    """
-    # Finite, since +inf would meet −inf, and far beyond any value that could be resolved.
-    wall = float(jnp.finfo(relative.dtype).max) ** 0.75
-    hopeful, alive = with_exit_value(now.centred, wall), relative > -jnp.inf
-
-    def losing(inside: Array) -> Array:
-        ahead = bellman.backup(hopeful, jnp.where(inside | ~alive, relative, wall))
-        return inside & (ahead - relative < -8 * now.roundoff)
-
-    return settle(losing, lanes & alive & ~now.centred.terminal)

@@ -100,3 +100,12 @@ def test_a_path_through_a_lost_probability_is_refused():
         cia.belief.infer_goal(plan, [0, 2])
     with pytest.raises(ValueError, match=r"prior .* is 1e-60"):
         cia.belief.infer_goal(plan, [0, 1], prior=[1, 1e-60])
+
+
+def test_a_faint_probability_is_found_in_a_large_model():
+    transitions = np.full((1030, 1, 1030), 1 / 1029)
+    transitions[..., 7], transitions[900, 0, 7] = 0, 1e-60
+    mdp = cia.MDP.from_dense(transitions)
+    for run in (lambda f: f, jax.jit):
+        with pytest.raises(ValueError, match="state 900, action 0, next state 7"):
+            run(lambda: cia.solve(mdp, horizon=1, backup="exact").value)()
