@@ -1,13 +1,16 @@
-"""The equations of control as inference, each written once.
+"""The equations of control as inference. Every solver, derivative and sampler calls these.
 
-    Q(s, a)  = r + γ E V(s')                         soft backup
-             = r + β log E exp(V(s') / β)            exact backup
-             = r + (1/λ) log E exp(λ γ V(s'))        soft backup with a risk λ
+    Q(s, a)  = E[r + γ V(s')]                           soft backup
+             = β log E exp((γ^t r + V(s')) / β)         exact backup
+             = (1/λ) log E exp(λ (r + γ V(s')))         soft backup with a risk λ
     V(s)     = β log Σ_a w(a|s) exp(Q(s, a) / β)
     π(a|s)   = w(a|s) exp((Q(s, a) − V(s)) / β)
 
-β is the temperature, γ the discount and w the prior over actions. Every array ends in an axis of
-lanes, one for each member of the batch, and `Actions` and `Outcomes` reduce over their first axis.
+β is the temperature, γ the discount and w the prior over actions. The part of r that all outcomes
+share comes out of each expectation. `terms.discounting_evidence` multiplies it by γ^t beforehand.
+
+Every array ends in an axis of lanes, one for each member of the batch, and `Actions` and `Outcomes`
+reduce over their first axis.
 """
 
 import jax
@@ -54,7 +57,7 @@ class Terms:
     terminal_value: States
     temperature: Lanes
     discount: Lanes | None
-    """None stands for 1. The exact backup discounts the rewards instead: see `terms.at_step`."""
+    """None stands for 1, as it does in the exact backup once its rewards are discounted."""
     exit_probability: Lanes
     """`1 − γ`, with the digits that γ itself would lose."""
     risk: Lanes | None
@@ -123,8 +126,11 @@ def greedy_backup(terms: Terms, value: States) -> States:
 
 
 def policy(terms: Terms, q: Actions, best: States | None = None) -> Distribution:
-    """π at every state. A terminal state has nothing to choose."""
-    if terms.tie is not None:
+    """π at every state. A terminal state has nothing to choose.
+
+    `best` is the least Q that counts as the largest. By default it follows from `terms.tie`.
+    """
+    if best is None and terms.tie is not None:
         best = q.max() - terms.dynamics.storage.at_rows(lax.stop_gradient(terms.tie))
     probability, log = soft_policy(q, terms.temperature, terms.prior, best)
     return Distribution(where(terms.terminal, 0, probability), where(terms.terminal, -jnp.inf, log))

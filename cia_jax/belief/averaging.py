@@ -12,7 +12,7 @@ from ..numerics.softmax import finite_part, tie_tolerance
 from ..planning.plan import Plan, over_members, require_plan, stage_of, whole_q
 from ..planning.problem import Problem
 from ..planning.solution import Solution
-from ..planning.terms import at_step
+from ..planning.terms import discounting_evidence
 from . import inputs
 from .decision import Chooser, Decision, expectation
 
@@ -43,7 +43,7 @@ def _average(plan: Plan, belief: Array, step: Array) -> Decision:
     def at_the_step(problem: Problem, solution: Solution) -> tuple[Chooser, Array]:
         at = stage_of(problem, solution, step)
         return jax.tree.map(
-            jnp.transpose, (Chooser.of(at_step(at.plain, step)), whole_q(at).joined())
+            jnp.transpose, (Chooser.of(discounting_evidence(at.plain, step)), whole_q(at).joined())
         )
 
     def lanes(x: Array, rank: int = len(plan.batch_shape)) -> Array:

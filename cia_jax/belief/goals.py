@@ -146,11 +146,11 @@ def _goals(plan: Plan, path: Array, actions: Array, sensor: Array | None, prior:
     if sensor is None:
         here = jnp.clip(path[:, :-1].T, 0, plan.mdp.n_states - 1)
         step = None if plan.horizon is None else jnp.arange(steps).repeat(len(path))
-        kernel = functools.partial(_watched, here, path[:, 1:].T, actions.T, moves.T)
+        kernel = functools.partial(_of_states, here, path[:, 1:].T, actions.T, moves.T)
         log_policy = log_policy_at(plan, here.ravel(), step, None)
     else:
         kernel, log_policy = (
-            functools.partial(_glimpsed, sensor, path, actions, moves),
+            functools.partial(_of_observations, sensor, path, actions, moves),
             plan.log_policy,
         )
     log_policy = jnp.where(jnp.isnan(log_policy), 0, log_policy)
@@ -173,7 +173,7 @@ def _only(taken: Array, log_policy: Array) -> Array:
     return jnp.where((taken == MISSING) | (taken == action), log_policy, -jnp.inf)
 
 
-def _glimpsed(
+def _of_observations(
     sensor: Array,
     path: Array,
     actions: Array,
@@ -197,7 +197,7 @@ def _glimpsed(
     return jax.vmap(one)(path, actions, moves).transpose(2, 0, 1)
 
 
-def _watched(
+def _of_states(
     here: Array,
     there: Array,
     taken: Array,

@@ -18,7 +18,7 @@ from ..model import checks
 from ..model.dynamics import Dynamics
 from ..model.mdp import MDP
 from ..model.memory import require_device_memory
-from ..numerics.control_flow import apart
+from ..numerics.control_flow import unfused
 from ..numerics.softmax import finite_part, log_of, scale, tie_tolerance, weigh
 from ..planning.options import Options
 from ..planning.problem import Problem
@@ -186,7 +186,7 @@ def _search(mdp: MDP, options: Options, tables: dict[str, Array]) -> Decision:
                 gain += _seeing(sum(arrived[1:], arrived[0]), sensor, *wishes)
             levels.append(_Level(beliefs, gain, chance))
             if left:
-                chance, beliefs = apart(_observed, chooser, arrived[0], sensor.swapaxes(0, 1))
+                chance, beliefs = unfused(_observed, chooser, arrived[0], sensor.swapaxes(0, 1))
 
         q = levels[-1].gain
         for parent, child in reversed(list(itertools.pairwise(levels))):

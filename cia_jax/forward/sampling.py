@@ -15,7 +15,7 @@ from ..model.inverse_cdf import InverseCDF, drawn
 from ..model.memory import require_device_memory
 from ..model.rows import rows_pay
 from ..model.storage import Storage, pick
-from ..numerics.control_flow import apart
+from ..numerics.control_flow import unfused
 from ..numerics.hoisting import hoisted
 from ..numerics.records import record
 from ..numerics.softmax import discounted, scale
@@ -120,7 +120,7 @@ def _drawer(
     real = InverseCDF.of_outcomes(storage, terms.dynamics.probability)
 
     def outcome(chances: InverseCDF, of: Storage, state: Array, action: Array, u: Array) -> Array:
-        return apart(lambda: chances.draw(u, *of.find(state, jnp.maximum(action, 0))))
+        return unfused(lambda: chances.draw(u, *of.find(state, jnp.maximum(action, 0))))
 
     def chances_at(at: Stage | Stationary) -> InverseCDF:
         dynamics = at.dynamics(tilted)
@@ -130,7 +130,7 @@ def _drawer(
         lane = jnp.arange(n_lanes, dtype=jnp.int32).repeat(episodes)
         rows, (first, second) = problem.at_rows(lane, state.T.ravel()), uniform.mT.reshape(2, 1, -1)
         at = stage_of(rows, solution, step)
-        action = apart(drawn, at.policy.probability, first)
+        action = unfused(drawn, at.policy.probability, first)
         if tilted:
             place = outcome(chances_at(at), rows.storage, jnp.zeros_like(action), action, second)
             return action.reshape(n_lanes, -1).T, place.reshape(n_lanes, -1).T
@@ -145,7 +145,7 @@ def _drawer(
         policy = bellman.soft_policy(
             q, problem.options.temperature, bellman.Prior(weight), pick(at.best, state)
         )
-        action = apart(drawn, policy.probability, uniform[0])
+        action = unfused(drawn, policy.probability, uniform[0])
         return action, outcome(chances_at(at), storage, state, action, uniform[1])
 
     horizon = problem.options.horizon

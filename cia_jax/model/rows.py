@@ -65,7 +65,7 @@ class Rows(Storage):
     def per_state(self, x: Array) -> States:
         return self._read(x, self._states_of(x))
 
-    def at_step(self, table: Array, step: Array, lanes: int) -> States:
+    def from_table(self, table: Array, step: Array, lanes: int) -> States:
         return self._read(table, step, self._states_of(table))
 
     def _states_of(self, x: Array) -> Array:

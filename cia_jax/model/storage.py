@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..numerics.control_flow import apart
+from ..numerics.control_flow import unfused
 from ..numerics.pieces import Pieces, where
 from ..numerics.primitives import linear_map
 from ..numerics.records import record, static
@@ -100,7 +100,7 @@ class Storage:
         """From `[L, S]` or `[L, 1]`."""
         return x.T
 
-    def at_step(self, table: Array, step: Array, lanes: int) -> States:
+    def from_table(self, table: Array, step: Array, lanes: int) -> States:
         """`per_state` for one step of `[L, T, S]`, in so many lanes."""
         return read_row(table, step, lanes)
 
@@ -238,7 +238,7 @@ def by_state(x: Actions) -> Array:
         return whole.reshape(-1, whole.shape[-1])
 
     # Fused with a concatenation, arithmetic is done one number at a time.
-    return interleaved(*x.parts) if len(x.parts) == 1 else apart(interleaved, *x.parts)
+    return interleaved(*x.parts) if len(x.parts) == 1 else unfused(interleaved, *x.parts)
 
 
 def is_outcomes(x: Any) -> bool:

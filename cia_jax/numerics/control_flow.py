@@ -42,7 +42,7 @@ def shortcut_unless(flags: Array, general: Callable, quick: Callable, *operands:
     return _branch(anywhere(flags) | ~on_cpu(), general, quick, *operands)
 
 
-def apart(function: Callable, *operands: Any) -> Any:
+def unfused(function: Callable, *operands: Any) -> Any:
     """`function(*operands)`, which on a CPU is not fused with what computes the operands."""
     function = jax.jit(function)  # So that it is traced once.
     like = jax.eval_shape(function, *operands)

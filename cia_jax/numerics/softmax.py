@@ -60,14 +60,16 @@ def _at_most_0(gap: Array) -> Array:
 
 
 @elementwise
-def _ratio(x: Array, peak: Array, temperature: Array, ties: bool) -> Array:
-    """`exp(log_ratio(...))`, with clamps in place of masks so that XLA keeps it in one kernel.
+def _boltzmann_factor(x: Array, peak: Array, temperature: Array, ties: bool) -> Array:
+    """`exp((x − peak)/β)`, which at β = 0 is 1 at the peak and 0 below it.
 
-    Only with `ties` may `x` be above the peak.
+    It is the exponential of `log_ratio`, with clamps in place of masks so that XLA keeps it in one
+    kernel. Only with `ties` may `x` be above the peak.
     """
     limits = jnp.finfo(x.dtype)
     huge, warm = float(limits.max) ** 0.49, temperature > 0
-    gap = jnp.maximum(x - jnp.maximum(peak, limits.min), -huge)
+    lowest = -jnp.maximum(huge, 1024 * lax.stop_gradient(temperature))
+    gap = jnp.maximum(x - jnp.maximum(peak, limits.min), lowest)
     gap = jnp.where(warm, gap, lax.stop_gradient(gap))  # Or its tangent could overflow.
     coldness = jnp.where(warm, 1 / jnp.maximum(temperature, 1 / huge), huge**2)
     if ties:
@@ -102,7 +104,7 @@ def boltzmann(x: Any, temperature: Array, weight: Any = None, peak: Any = None) 
     x = x if weight is None else where(weight > 0, x, -jnp.inf)
     # The peak keeps its derivative, which takes a large common part out of the others' exactly.
     peak = x.max(0) if peak is None else peak
-    terms, logs = _ratio(x, peak, temperature, True), log_ratio(x, peak, temperature)
+    terms, logs = _boltzmann_factor(x, peak, temperature, True), log_ratio(x, peak, temperature)
     if weight is not None:
         terms, logs = terms * weight, logs + log_of(weight)
     mass = terms.sum(0)
@@ -159,14 +161,16 @@ def _peak_and_rest(x: Any, temperature: Array) -> tuple[Any, Any]:
     if len(parts[0]) > 1:
         peak = x.max(0)
         top = (x == peak).astype(peak.dtype)
-        rest = (_ratio(x, peak, temperature, False) - top).sum(0) + (top.sum(0) - 1)
+        rest = (_boltzmann_factor(x, peak, temperature, False) - top).sum(0) + (top.sum(0) - 1)
         return peak, jnp.where(peak == -jnp.inf, 0, rest)
     # Selections, since `maximum` and `minimum` would get a second derivative wrong at a tie.
     peak, lower = parts[0][0], []
     for (entry,) in parts[1:]:
         lower.append(jnp.where(entry > peak, peak, entry))
         peak = jnp.where(entry > peak, entry, peak)
-    return peak, sum((_ratio(x, peak, temperature, False) for x in lower), jnp.zeros_like(peak))
+    return peak, sum(
+        (_boltzmann_factor(x, peak, temperature, False) for x in lower), jnp.zeros_like(peak)
+    )
 
 
 def levelled(x: Any, weight: Any, tie: Any) -> Any:

@@ -17,7 +17,7 @@ from .solution import Solution
 
 def solve_problem(problem: Problem) -> Solution:
     """The values of every member of the batch."""
-    return call(_solve, _solve_batch, (problem,))
+    return call(_primitive, _solve_batch, (problem,))
 
 
 def _solve_batch(problem: Problem) -> Solution:
@@ -65,4 +65,4 @@ def _jvp(primals: Sequence, tangents: Sequence, *, inputs: Any, **_: Any) -> tup
     return jax.tree.leaves(solution), jax.tree.leaves(slopes, is_leaf=is_zero)
 
 
-_solve = call_primitive("solve", _batch, _jvp)
+_primitive = call_primitive("solve", _batch, _jvp)

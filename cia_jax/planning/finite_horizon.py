@@ -20,10 +20,11 @@ from ..numerics.tables import blank_table, write_row
 from .problem import Problem
 from .solution import Solution, Status
 from .stages import Message, Stage
-from .terms import at_step, terms_of, zero_values
+from .terms import discounting_evidence, terms_of, zero_values
 
-# Finding the common part of the values costs a quarter of a step, so it is done once in so many.
-_BLOCKS = (6, 5, 4)
+# Finding the common part of the values costs a quarter of a step, so it is done once a block. Of
+# these lengths, the one that best divides the horizon is taken.
+_BLOCK_LENGTHS = (6, 5, 4)
 
 
 def solve(problem: Problem) -> Solution:
@@ -31,13 +32,14 @@ def solve(problem: Problem) -> Solution:
     lanes, horizon, problem = problem.n_lanes, problem.horizon, problem.vectorised()
     terms = terms_of(problem)
 
-    last = last_message(terms, horizon)
-    table = write_row(blank_table(lanes, horizon + 1, last.relative), last.relative, horizon, False)
-
-    def record(table: Array, at: Stage, relative: States) -> Array:
+    def fill(table: Array, at: Stage, relative: States) -> Array:
         return write_row(table, relative, at.step, problem.storage.gathers)
 
-    offsets, first, table = backward(problem, terms, record, table)
+    last = last_message(terms, horizon)
+    blank = blank_table(lanes, horizon + 1, last.relative)
+    offsets, first, table = backward(problem, terms, fill, blank)
+    # Afterwards, since spare steps write to this row too.
+    table = write_row(table, last.relative, horizon, gathered=False)
     offset = jnp.concatenate([offsets, last.offset[None]]).transpose(2, 0, 1)
     return Solution(offset, table, status_of(problem, first))
 
@@ -45,33 +47,27 @@ def solve(problem: Problem) -> Solution:
 def first_value(problem: Problem) -> tuple[Array, Lanes]:
     """The values `[L, S]` at step 0, and their status, with no table."""
     problem = problem.vectorised()
-    _, first, _ = backward(problem, terms_of(problem), lambda *_: None, None, frugal=True)
+    _, first, _ = backward(problem, terms_of(problem), lambda *_: None, None, recompute=True)
     return (first.offset + first.relative).T, status_of(problem, first)
 
 
 def backward(
-    problem: Problem, terms: Terms, visit: Callable, carry: Any, *, frugal: bool = False
+    problem: Problem, terms: Terms, visit: Callable, carry: Any, *, recompute: bool = False
 ) -> tuple[Array, Message, Any]:
     """Backs the values up from the horizon, and calls `carry = visit(carry, stage, relative)`.
 
-    Steps run in blocks of one length, so that an accelerator never waits on a branch. The first few
-    may be spare, and repeat the horizon itself, at which every state is terminal. If `frugal`, a
-    derivative holds about 2√T steps at once and recomputes the rest.
+    Steps run in blocks of one length, so that an accelerator never waits on a branch. Where those
+    reach past the horizon, the spare steps repeat the horizon itself, at which every state is
+    terminal. With `recompute`, a derivative holds about 2√T steps at once and recomputes the rest.
 
     Returns each step's offset `[T, 1, L]`, the message at step 0, and the last carry.
     """
     horizon, step_reward = problem.horizon, problem.options.step_reward
-    block = min(horizon, min(_BLOCKS, key=lambda length: -horizon % length))
-    n_blocks = -(-horizon // block)
-    root = math.isqrt(horizon) // block + 1
-    n_runs = (
-        -(-n_blocks // min(range(root, 2 * root + 1), key=lambda k: -n_blocks % k)) if frugal else 1
-    )
-    starts = block * np.arange(n_runs * -(-n_blocks // n_runs), dtype=jnp.int32)
+    block, starts = _blocks(horizon, recompute)
 
     def retreat(relative: States, carry: Any, offsets: Array, start: Array, i: Array) -> tuple:
         step, now = start + i, terms
-        if block * len(starts) > horizon:
+        if block * starts.size > horizon:
             now = dataclasses.replace(terms, terminal=terms.terminal | (step >= horizon))
         ahead = Message(offsets[i + 1], relative)
         stage = Stage(now, step_reward, horizon, jnp.minimum(step, horizon), ahead, offsets[i])
@@ -84,20 +80,32 @@ def backward(
 
     def one_block(state: tuple[Message, Any], start: Array) -> tuple[tuple, Array]:
         (ahead, carry), offsets = state, lax.stop_gradient(_offsets(terms, state[0], block))
-        relative, carry = lax.fori_loop(
-            0,
-            block,
-            lambda i, x: one_step(*x, offsets, start, block - 1 - jnp.int32(i)),
-            (ahead.relative, carry),
-        )
+
+        def step_back(done: Array, state: tuple) -> tuple:
+            return one_step(*state, offsets, start, block - 1 - jnp.int32(done))
+
+        relative, carry = lax.fori_loop(0, block, step_back, (ahead.relative, carry))
         return (Message(offsets[0], relative), carry), offsets[:-1]
 
     def one_run(state: tuple, starts: Array) -> tuple[tuple, Array]:
         return lax.scan(one_block, state, starts, reverse=True)
 
-    run = jax.checkpoint(one_run) if n_runs > 1 else one_run
-    (first, carry), offsets = lax.scan(run, (last, carry), starts.reshape(n_runs, -1), reverse=True)
+    run: Any = jax.checkpoint(one_run) if len(starts) > 1 else one_run
+    (first, carry), offsets = lax.scan(run, (last, carry), starts, reverse=True)
     return offsets.reshape(-1, *first.offset.shape)[:horizon], first, carry
+
+
+def _blocks(horizon: int, recompute: bool) -> tuple[int, np.ndarray]:
+    """The length of a block, and each block's first step, `[runs, blocks]`.
+
+    A run is what a derivative recomputes at a time. It has √T to 2√T steps, or else all of them.
+    """
+    length = min(horizon, min(_BLOCK_LENGTHS, key=lambda length: -horizon % length))
+    needed, fewest = math.ceil(horizon / length), math.isqrt(horizon) // length + 1
+    choices = range(min(fewest, needed), 2 * fewest + 1) if recompute else [needed]
+    in_run = min(choices, key=lambda count: -needed % count)
+    starts = length * np.arange(needed + -needed % in_run, dtype=np.int32)
+    return length, starts.reshape(-1, in_run)
 
 
 def _offsets(terms: Terms, ahead: Message, block: int) -> Array:
@@ -107,14 +115,14 @@ def _offsets(terms: Terms, ahead: Message, block: int) -> Array:
     level = ahead.offset + common_part(relative, ~terms.terminal & (relative > -jnp.inf))
     offsets = [ahead.offset]
     for _ in range(block):
-        offsets.append(level := discounted(at_step(terms, 0).discount, level))
+        offsets.append(level := discounted(discounting_evidence(terms, 0).discount, level))
     return jnp.stack(offsets[::-1])
 
 
 def last_message(terms: Terms, horizon: int) -> Message:
     """At the horizon, every state is worth its terminal value."""
     zeros = zero_values(terms)
-    return Message(zeros[:1], zeros + at_step(terms, horizon).terminal_value)
+    return Message(zeros[:1], zeros + discounting_evidence(terms, horizon).terminal_value)
 
 
 def status_of(problem: Problem, first: Message) -> Lanes:

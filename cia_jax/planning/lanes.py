@@ -16,8 +16,6 @@ from .problem import Problem
 
 # With fewer outcomes than this in a step, over all members, compilation is the larger cost.
 UNROLLED_WORK = 2**13
-# With no horizon only the few kernels of the inner loops are unrolled, which pays sooner.
-LARGE_WORK = 2**13
 # A group of lanes has at least this many outcomes, or starting its kernels would cost more.
 _GROUP_WORK = 2**18
 # The entries of dense factors that an accelerator holds at once.
@@ -59,7 +57,7 @@ def in_groups(kernel: Callable, problem: Problem, *tables: Any) -> Any:
     if width == n_lanes:
         return kernel(problem, *tables)
 
-    large = width * problem.mdp.n_outcomes >= LARGE_WORK
+    large = width * problem.mdp.n_outcomes >= UNROLLED_WORK
     storage = dataclasses.replace(problem.storage, large=large)
 
     def run(lanes: Array) -> Any:
@@ -85,7 +83,7 @@ def _group_width(problem: Problem) -> int:
         return n_lanes
     # Iterations grow as 1 / (1 − discount), so the most patient lane would hold up all the others.
     discounts = 1 if given.discount is None else len(given.discount)
-    if discounts > 1 and outcomes >= LARGE_WORK and not factorises:
+    if discounts > 1 and outcomes >= UNROLLED_WORK and not factorises:
         return 1
     # XLA emits vector code for these widths: 12 lanes would take five times as long as 16.
     fewest = _GROUP_WORK / work
@@ -143,7 +141,8 @@ def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:
 
     work = math.prod(shape) * problem.mdp.n_outcomes
     if problem.options.horizon is None and storage.schedule is None:
-        storage = dataclasses.replace(storage, large=work >= LARGE_WORK)
+        # Only the few kernels of the inner loops are worth unrolling.
+        storage = dataclasses.replace(storage, large=work >= UNROLLED_WORK)
     else:
         storage = dataclasses.replace(storage, unrolled=work >= UNROLLED_WORK)
 

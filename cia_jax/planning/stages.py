@@ -21,14 +21,14 @@ from ..numerics.tables import blank_table, widened, write_row
 from .centring import centred
 from .problem import Problem
 from .solution import Solution
-from .terms import at_step, terms_of, with_step_reward
+from .terms import discounting_evidence, terms_of, with_step_reward
 
 
 class Message(NamedTuple):
     """The values at one step, as `offset + relative`. See `centring`."""
 
-    offset: States
-    """`[1, L]`."""
+    offset: Array
+    """`[1, L]`: one for all states."""
     relative: States
 
 
@@ -42,13 +42,14 @@ class Stage:
     horizon: int
     step: Array
     ahead: Message
-    offset: States
+    """The next step's values."""
+    offset: Array
 
     @classmethod
     def of(cls, terms: Terms, step_reward: Array | None, solution: Solution, step: Array) -> Self:
         """From a solved plan's tables. For `Rows`, each may have a step of its own."""
         storage, (offset, relative) = terms.dynamics.storage, (solution.offset, solution.relative)
-        read = functools.partial(storage.at_step, lanes=len(terms.temperature))
+        read = functools.partial(storage.from_table, lanes=len(terms.temperature))
         ahead = Message(read(offset, step + 1), read(relative, step + 1))
         return cls(terms, step_reward, offset.shape[1] - 1, step, ahead, read(offset, step))
 
@@ -60,7 +61,7 @@ class Stage:
     @cached_property
     def centred(self) -> Terms:
         """The terms that take the next step's relative values to this one's."""
-        return centred(at_step(self.plain, self.step), self.ahead.offset, self.offset)
+        return centred(discounting_evidence(self.plain, self.step), self.ahead.offset, self.offset)
 
     @cached_property
     def q(self) -> Actions:

@@ -34,6 +34,7 @@ class Stationary(NamedTuple):
     problem: Problem
     solution: Solution
     plain: Terms
+    """With the rewards as they are earned."""
     centred: Terms
     """The terms of which `relative` is the fixed point."""
     relative: States

@@ -67,7 +67,7 @@ def with_step_reward(terms: Terms, step_reward: Array | None, step: Array) -> Te
     return replace(terms, reward=terms.reward + extra, allowed=allowed, prior=prior)
 
 
-def at_step(terms: Terms, step: Array | int) -> Terms:
+def discounting_evidence(terms: Terms, step: Array | int) -> Terms:
     """The exact backup discounts the evidence at a step, and not the value after it."""
     if not terms.exact or terms.discount is None:
         return terms

@@ -109,3 +109,11 @@ def test_a_faint_probability_is_found_in_a_large_model():
     for run in (lambda f: f, jax.jit):
         with pytest.raises(ValueError, match="state 900, action 0, next state 7"):
             run(lambda: cia.solve(mdp, horizon=1, backup="exact").value)()
+
+
+def test_a_forbidden_action_stays_so_at_any_temperature():
+    mdp = cia.MDP.from_dense(np.ones((1, 3, 1)), action_prior=[[1, 0.01, 0]])
+    temperature = np.float32([1, 1e19, 1e30])
+    plan = cia.solve(mdp, horizon=1, temperature=temperature)
+    np.testing.assert_allclose(plan.value[:, 0, 0] / temperature, np.log(1.01), rtol=1e-4)
+    np.testing.assert_allclose(plan.policy[:, 0, 0], [[1 / 1.01, 0.01 / 1.01, 0]] * 3, rtol=1e-6)

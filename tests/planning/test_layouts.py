@@ -42,7 +42,6 @@ def test_ragged_and_unrolled_models_match_dense_ones(options, monkeypatch):
     edges, dense = lopsided()
     expected = figures(dense, options)
     monkeypatch.setattr(lanes, "UNROLLED_WORK", 0)
-    monkeypatch.setattr(lanes, "LARGE_WORK", 0)
     jax.tree.map(close, figures(edges, options), expected)
 
 
@@ -105,3 +104,26 @@ def test_spare_lanes_and_spare_steps_change_nothing(backup, monkeypatch):
     monkeypatch.setattr(lanes, "UNROLLED_WORK", 0)
     jax.tree.map(close, results(mdp), expected)
     jax.clear_caches()
+
+
+@pytest.mark.parametrize("horizon", [7, 13])
+def test_terminal_values_of_one_sign_survive_spare_steps(horizon):
+    """Their common part moves into the offset before the horizon is reached."""
+    last, stay_or_end = np.array([10.0, 11.0]), [[[False], [True]]] * 2
+    mdp = cia.MDP.from_successors([[[0], [1]]] * 2, np.ones((2, 2, 1)), terminated=stay_or_end)
+
+    def by_hand(discount):
+        value = last[0]
+        for _ in range(horizon):
+            value = jnp.logaddexp(discount * value, discount * last[1])
+        return value
+
+    def first(discount):
+        plan = cia.solve(mdp, horizon=horizon, discount=discount, terminal_value=last)
+        return plan.value[0, 0], plan
+
+    (value, plan), slope = jax.value_and_grad(first, has_aux=True)(0.9)
+    np.testing.assert_array_equal(plan.value[-1], last)
+    close(plan.policy[-1, 0], jax.nn.softmax(0.9 * last))
+    close((value, slope), jax.value_and_grad(by_hand)(0.9))
+    close(cia.start_value(mdp, horizon=horizon, discount=0.9, terminal_value=last)[0], value)
