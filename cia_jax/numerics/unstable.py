@@ -55,6 +55,11 @@ def primitive(
         results = batch(arrays, axes, **static) if mapped else new.bind(*arrays, **static)
         return results, [0 if mapped else None] * len(results)
 
+    def lowered(own: Callable, context: Any, *operands: Any, **static: Any) -> Any:
+        # A stand-in may constrain layouts, which `jax.export` cannot serialise.
+        exporting = context.module_context.lowering_parameters.for_export
+        return mlir.lower_fun(run if exporting else own)(context, *operands, **static)
+
     # Importing the class from `jax.extend` adds settings to the key of every `jit`. If that came
     # while a user's function was first being traced, its second call would compile again.
     new: Any = type(jax.lax.add_p)(name)
@@ -63,7 +68,7 @@ def primitive(
     new.def_abstract_eval(types)
     mlir.register_lowering(new, mlir.lower_fun(run), cacheable=cacheable)
     for platform, own in (on or {}).items():
-        mlir.register_lowering(new, mlir.lower_fun(own), platform)
+        mlir.register_lowering(new, functools.partial(lowered, own), platform)
     batching.fancy_primitive_batchers[new] = batched
     if jvp is not None:
         ad.primitive_jvps[new] = jvp

@@ -58,6 +58,13 @@ def test_the_main_paths_suit_an_accelerator(path):
     assert "stablehlo.scatter" not in text or path == "small discounted"
 
 
+def test_a_large_plan_can_be_exported_and_run():
+    mdp, options = PATHS["sparse soft"]()
+    policy = jax.jit(lambda reward: cia.solve(mdp.replace(reward=reward), **options).policy)
+    exported = jax.export.export(policy)(mdp.reward)
+    np.testing.assert_allclose(exported.call(mdp.reward), policy(mdp.reward), atol=1e-4)
+
+
 def test_the_host_is_reached_by_copy_from_an_accelerator(x64):
     def double(x, flags):
         return {"twice": 2 * x["values"], "flags": ~flags, "count": flags.sum()}
