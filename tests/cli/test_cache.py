@@ -95,7 +95,8 @@ def test_programs_that_call_the_host_are_kept_too(process):
 
 
 @slow
-def test_a_full_disk_is_quiet_and_leaves_nothing(process, folder):
+def test_a_full_disk_is_quiet_and_leaves_nothing(process, folder, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # NVIDIA's compiler needs files of its own.
     assert process(SOLVE, FULL_DISK)[1] > 0
     assert list(folder.iterdir()) == []
 
