@@ -6,6 +6,7 @@ V(b)    = β log Σ_a w(a) exp(Q(b, a) / β)
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -142,15 +143,28 @@ def _entropy(probability: Array) -> Array:
 
 
 def _seeing(
-    arrived: Array, sensor: Array, preference: Array | None, curiosity: Array | None
-) -> Array:
-    """`[A, N, L]`: what the next observation is worth in itself. `sensor` is `[S, O, L]`."""
-    seen = jnp.einsum("ansl,sol->anol", arrived, sensor, precision=lax.Precision.HIGHEST)
-    worth = jnp.zeros_like(seen[:, :, 0])
-    if preference is not None:
-        worth += expectation(seen, preference.T)
-    if curiosity is not None:
-        worth += curiosity * (_entropy(seen) - expectation(arrived, _entropy(sensor)))
+    dynamics: Dynamics, sensor: Array, preference: Array | None, curiosity: Array | None
+) -> Callable[[Array], Array]:
+    """From beliefs to `[A, N, L]`: what the next observation is worth in itself.
+
+    The sensor `[S, O, L]` is pulled back through the dynamics once, which serves every belief.
+    """
+
+    def ahead(x: Array) -> Array:
+        return jnp.stack([way.pull(x).joined() for way in branches(dynamics)]).sum(0)
+
+    chances, noise = jax.vmap(ahead, 1)(sensor), ahead(_entropy(sensor))
+
+    def worth(beliefs: Array) -> Array:
+        seen = jnp.einsum("nsl,oasl->anol", beliefs, chances, precision=lax.Precision.HIGHEST)
+        total = jnp.zeros_like(seen[:, :, 0])
+        if preference is not None:
+            total += expectation(seen, preference.T)
+        if curiosity is not None:
+            unclear = jnp.einsum("nsl,asl->anl", beliefs, noise, precision=lax.Precision.HIGHEST)
+            total += curiosity * (_entropy(seen) - unclear)
+        return total
+
     return worth
 
 
@@ -170,9 +184,11 @@ def _search(mdp: MDP, options: Options, tables: dict[str, Array]) -> Decision:
         sensor = jnp.where(sensor > 0, sensor, 0)
         root = given.get("belief", problem.mdp.initial).T + zero_values(terms)
         wishes = given.get("preference"), given.get("curiosity")
+        cares = any(wish is not None for wish in wishes)
+        seeing = _seeing(terms.dynamics, sensor, *wishes) if cares else lambda _: 0
 
         # One backup pays each state's reward, and the terminal value of whatever ends next.
-        last = zero_values(terms) + terms.terminal_value
+        last = terms.terminal_value
         inner, final = (
             bellman.action_values(terms, ahead).joined()[:, None]
             for ahead in (jnp.where(terms.terminal, last, 0), last)
@@ -180,13 +196,11 @@ def _search(mdp: MDP, options: Options, tables: dict[str, Array]) -> Decision:
         levels = []
         chance, beliefs = chooser.going(root[None])
         for left in reversed(range(depth)):
-            gain = expectation(beliefs, inner if left else final)
-            arrived = [_predict(way, beliefs) for way in branches(terms.dynamics)]
-            if any(wish is not None for wish in wishes):
-                gain += _seeing(sum(arrived[1:], arrived[0]), sensor, *wishes)
+            gain = expectation(beliefs, inner if left else final) + seeing(beliefs)
             levels.append(_Level(beliefs, gain, chance))
             if left:
-                chance, beliefs = unfused(_observed, chooser, arrived[0], sensor.swapaxes(0, 1))
+                arrived = _predict(terms.dynamics, beliefs)
+                chance, beliefs = unfused(_observed, chooser, arrived, sensor.swapaxes(0, 1))
 
         q = levels[-1].gain
         for parent, child in reversed(list(itertools.pairwise(levels))):

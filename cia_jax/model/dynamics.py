@@ -94,7 +94,8 @@ class Dynamics:
 
     def pull(self, x: States) -> Actions:
         """`expect` for a finite `x`. It is linear."""
-        return self.storage.average(self.onward, x)
+        lanes = max(x.shape[-1], jax.tree.leaves(self.onward)[0].shape[-1])
+        return self.storage.average(self.onward, jnp.broadcast_to(x, (len(x), lanes)))
 
     def push(self, mass: Actions) -> States:
         """The transpose of `pull`: where the mass on each action goes on to."""

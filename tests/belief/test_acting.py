@@ -112,3 +112,21 @@ def test_bad_input_is_named(change, message):
     mdp, sensor, *_ = tiger()
     with pytest.raises(ValueError, match=message):
         look_ahead(mdp, sensor, **{"depth": 2} | change)
+
+
+def test_a_batch_of_models_shares_the_gradient_in_one_sensor():
+    rng = np.random.default_rng(0)
+    table, ends = rng.integers(4, size=(4, 2, 3)), rng.random((4, 2, 3)) < 0.2
+    chances, sensor = rng.dirichlet(np.ones(3), (3, 4, 2)), rng.dirichlet(np.ones(2), 4)
+
+    @jax.jit
+    def slopes(chances):
+        mdp = cia.MDP.from_successors(table, chances, terminated=ends)
+
+        def value(sensor, last):
+            return look_ahead(mdp, sensor, depth=2, curiosity=1.0, terminal_value=last).value.sum()
+
+        return jax.grad(value, (0, 1))(sensor, np.arange(4.0))
+
+    for together, *alone in zip(slopes(chances), *map(slopes, chances), strict=True):
+        np.testing.assert_allclose(together, sum(alone), rtol=1e-4, atol=1e-5)
