@@ -295,7 +295,7 @@ def _next_phase(
     iterate = state.iterate
     failed = iterate.status == Status.OUT_OF_PRECISION
     probed = active & (state.phase == _PROBING) & (failed | (iterate.status == Status.CONVERGED))
-    # Under a discount, a start from shortest paths pays only where sweeps have no hope.
+    # Under a discount, a start from shortest paths pays only where iteration has no hope.
     late = jnp.where(discounted, state.pace.effort.patience == 0, state.rounds > _BLIND_ROUNDS)
     lost = (failed & ~discounted) | (iterate.running & (late | unsure))
     lost &= active & (state.phase == _BLIND)
