@@ -26,11 +26,14 @@ from .io.routes import from_networkx as from_networkx
 from .io.tntp import read_tntp as read_tntp
 from .io.transitions import read_transitions as read_transitions
 from .learning.demonstrations import Demonstrations as Demonstrations
+from .learning.estimation import fit_likelihood as fit_likelihood
 from .learning.estimation import fit_model as fit_model
 from .learning.estimation import fit_reward as fit_reward
 from .learning.estimation import fit_temperature as fit_temperature
 from .learning.fit import Fit as Fit
+from .learning.likelihood import episode_log_likelihood as episode_log_likelihood
 from .learning.likelihood import log_likelihood as log_likelihood
+from .learning.likelihood import log_prob as log_prob
 from .learning.summary import Summary as Summary
 from .model.grid import Grid as Grid
 from .model.labelled import LabelledMDP as LabelledMDP

@@ -1,15 +1,17 @@
-"""Demonstrations reduced to counts, after which no work depends on the number of rows."""
+"""Known demonstrations reduced to counts, after which no work depends on the number of rows."""
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..forward.sampling import Episodes
 from ..model import checks
-from ..planning.plan import require_plan
+from ..numerics.devices import fetched
+from ..planning.plan import Plan
 from .demonstrations import Demonstrations
+from .indices import PADDING, checked_indices, sizes_for
+from .padding import padded, padded_length
 
 
 class ImpossibleChoiceError(ValueError):
@@ -20,25 +22,26 @@ class ImpossibleChoiceError(ValueError):
 
 
 class Counts(NamedTuple):
-    """How often each action was taken in each of R distinct situations."""
+    """How often each of C distinct choices was made. The last few may be padding."""
 
-    where: dict[str, np.ndarray]
-    """Each `[R]`: the situation's task, step and state, as far as the plan has such axes."""
+    index: dict[str, np.ndarray]
+    """Each `[C]`: the choice's task, step, state and action, as far as the plan has such axes."""
     times: np.ndarray
-    """`[R, A]`."""
-    cell: np.ndarray
-    """`[N]`: each row's place in the flattened `times`."""
+    """`[C]`."""
+    choice: np.ndarray
+    """`[N]`: the choice that each row makes, or any other if the row does not count."""
     demos: Demonstrations
 
-    @property
-    def weight(self) -> np.ndarray:
-        """`[N]`."""
-        return np.ones(len(self.cell)) if self.demos.weight is None else self.demos.weight
+    def padded(self) -> "Counts":
+        """With a length that other demonstrations of about this size share."""
+        length = padded_length(len(self.times))
+        index = {name: padded(x, length, PADDING) for name, x in self.index.items()}
+        return self._replace(index=index, times=padded(self.times, length, 0))
 
     def require_possible(self, impossible: np.ndarray, why: str) -> None:
-        """Raises `ValueError` at the first row whose choice is flagged in `[R, A]`."""
+        """Raises `ValueError` at the first row whose choice is flagged in `[C]`."""
         if (impossible & (self.times > 0)).any():
-            row = int(np.argmax(impossible.ravel()[self.cell] & (self.weight > 0)))
+            row = int(np.argmax(impossible[self.choice] & (self.demos.counted > 0)))
             action, state = self.demos.action[row], self.demos.state[row]
             error = ImpossibleChoiceError(
                 f"row {row} takes action {action} in state {state}, {why}"
@@ -46,50 +49,40 @@ class Counts(NamedTuple):
             error.row, error.reason = row, why
             raise error
 
+    def require_allowed(self, plan: Plan) -> None:
+        """Raises `ValueError` at a choice that no member could make at any temperature."""
+        q = fetched(plan.q)
+        if "task" in self.index and not plan.batch_shape:
+            q = q[None]
+        impossible = q[..., *self.index.values()] == -np.inf
+        self.require_possible(
+            impossible.reshape(-1, len(self.times)).all(0),
+            "which cannot be chosen: it is forbidden or leads nowhere, or the episode has ended",
+        )
 
-def counts_for(plan: Any, demos: Demonstrations | Episodes) -> Counts:
+
+def counts_for(plan: Plan, demos: Demonstrations) -> Counts:
     """Checks the demonstrations against the shape of a plan, and counts them."""
-    require_plan(plan)
-    demos = as_demonstrations(demos)
-    sizes = {}
-    if demos.task is not None and (plan.batch_shape or demos.task.any()):
-        if len(plan.batch_shape) != 1:
-            raise ValueError(
-                "task indexes the plan's one batch axis, but the plan's batch shape is"
-                f" {plan.batch_shape}"
-            )
-        sizes["task"] = plan.batch_shape[0]
-    if plan.horizon is not None:
-        if demos.step is None and plan.horizon > 1:
-            raise ValueError(f"a plan with horizon {plan.horizon} needs the step of each choice")
-        sizes["step"] = plan.horizon
-    sizes["state"] = plan.mdp.n_states
-    return _count(demos, tuple(sizes.items()), plan.mdp.n_actions)
-
-
-def as_demonstrations(demos: Any) -> Demonstrations:
-    """Accepts the result of `rollout` too."""
-    if isinstance(demos, Episodes):
-        return Demonstrations.from_rollout(demos)
-    if not isinstance(demos, Demonstrations):
-        raise ValueError(f"demos must be Demonstrations, not {type(demos).__name__}")
-    return demos
+    sizes = sizes_for(plan, demos.step, demos.task)
+    if plan.horizon == 1:
+        *before, state, action = sizes.items()
+        sizes = dict([*before, ("step", 1), state, action])
+    return _count(demos, tuple(sizes.items()))
 
 
 @functools.lru_cache(maxsize=2)
-def _count(demos: Demonstrations, axes: tuple[tuple[str, int], ...], n_actions: int) -> Counts:
-    def column(name: str, size: int) -> np.ndarray:
-        x = getattr(demos, name)
-        return np.zeros(len(demos), int) if x is None else checks.indices(name, x, size, ["row"])
-
-    names, shape = zip(*axes, strict=True)
-    flat = np.ravel_multi_index([column(*axis) for axis in axes], shape)
-    if math.prod(shape) <= len(flat):
+def _count(demos: Demonstrations, axes: tuple[tuple[str, int], ...]) -> Counts:
+    sizes, weight = dict(axes), demos.counted
+    checks.require("weight", weight, checks.WEIGHT, ["row"])
+    columns = checked_indices({"step": np.zeros(len(demos), int)} | demos.columns, sizes)
+    shape = tuple(sizes.values())
+    flat = np.ravel_multi_index(list(columns.values()), shape, mode="clip")
+    # A row that does not count takes the place of one that does.
+    flat = np.where(weight > 0, flat, flat[np.argmax(weight > 0)])
+    if math.prod(shape) <= 8 * len(flat):
         present = np.bincount(flat) > 0
-        seen, situation = np.flatnonzero(present), (np.cumsum(present) - 1)[flat]
+        seen, choice = np.flatnonzero(present), (np.cumsum(present) - 1)[flat]
     else:
-        seen, situation = np.unique(flat, return_inverse=True)
-    cell = situation * n_actions + column("action", n_actions)
-    times = np.bincount(cell, demos.weight, len(seen) * n_actions).astype(float)
-    where = dict(zip(names, np.array(np.unravel_index(seen, shape), np.int32), strict=True))
-    return Counts(where, times.reshape(-1, n_actions), cell, demos)
+        seen, choice = np.unique(flat, return_inverse=True)
+    index = dict(zip(sizes, np.array(np.unravel_index(seen, shape), np.int32), strict=True))
+    return Counts(index, np.bincount(choice, weight), choice, demos)

@@ -1,28 +1,43 @@
 """Observed choices."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..forward.sampling import Episodes
 from ..model import checks
+from ..numerics.unstable import is_traced
+from .indices import LARGEST, PADDING, checked_indices
 
 _COLUMNS = ("state", "action", "episode", "step", "task", "weight")
 
 
-@jax.tree_util.register_static
+@jax.tree_util.register_pytree_with_keys_class
 class Demonstrations:
-    """A table with one row for each choice. Every column is `[N]`, and stays on the host.
+    """A table with one row for each choice, as a pytree of columns `[N]`.
+
+    Columns that are known are checked, and kept as NumPy arrays. They may also be traced, and a bad
+    entry then makes the likelihood NaN.
 
     Args:
-        state, action: the choice.
-        episode: any labels. Rows with one label form a cluster for sandwich standard errors.
+        state, action: the choice. A row whose action is −1 is padding, and counts for nothing.
+        episode: any labels. Rows with one label are not taken to be independent.
         step: from 0. A plan with a horizon above 1 needs it.
         task: the member of the plan's one batch axis that made the choice: a goal or a subject.
         weight: a count. Weight 3 equals the row three times.
     """
+
+    state: Any
+    action: Any
+    episode: Any
+    step: Any
+    task: Any
+    weight: Any
+    _inherited: "EpisodeCount | None" = None
 
     def __init__(
         self,
@@ -34,22 +49,24 @@ class Demonstrations:
         task: Any = None,
         weight: Any = None,
     ) -> None:
-        def numbers(name: str, x: Any) -> np.ndarray:
-            return _frozen(checks.indices(name, x, None, ["row"]))
-
-        self.state, self.action = numbers("state", state), numbers("action", action)
-        self.step = None if step is None else numbers("step", step)
-        self.task = None if task is None else numbers("task", task)
-        self.episode = None if episode is None else _frozen(_codes(episode))
-        self.weight = None
-        if weight is not None:
-            self.weight = _frozen(np.asarray(checks.as_array("weight", weight), np.float64))
-        for name, column in self._columns().items():
-            if column.shape != self.state.shape:
-                raise ValueError(f"{name} has shape {column.shape}, but state has {len(self)} rows")
-        if self.weight is not None:
-            checks.require("weight", self.weight, checks.WEIGHT, ["row"])
-        if not (len(self) if self.weight is None else self.weight.any()):
+        if episode is not None and not is_traced(episode):
+            episode = _codes(episode)
+        given = zip(_COLUMNS, (state, action, episode, step, task, weight), strict=True)
+        columns = {name: checks.as_array(name, x) for name, x in given if x is not None}
+        for name, x in columns.items():
+            if x.ndim != 1:
+                raise ValueError(f"{name} has shape {x.shape}, but must be [row]")
+            if len(x) != (rows := len(columns["state"])):
+                raise ValueError(f"{name} has shape {x.shape}, but state has {rows} rows")
+        sizes = {name: LARGEST for name in ("state", "action", "step", "task") if name in columns}
+        columns |= checked_indices(columns, sizes)
+        if weight is not None and not is_traced(weight):
+            columns["weight"] = np.asarray(columns["weight"], np.float64)
+            checks.require("weight", columns["weight"], checks.WEIGHT, ["row"])
+        for name in _COLUMNS:
+            x = columns.get(name)
+            setattr(self, name, x if x is None or is_traced(x) else _frozen(x))
+        if not (len(self) if is_traced(list(columns.values())) else self.counted.any()):
             raise ValueError("the demonstrations hold no choices")
 
     @classmethod
@@ -89,22 +106,27 @@ class Demonstrations:
 
     @classmethod
     def from_rollout(cls, episodes: Episodes) -> Self:
-        """From the result of `rollout`. A batch axis becomes `task`."""
-        state, action = np.asarray(episodes.state), np.asarray(episodes.action)
-        if action.ndim > 3:
-            raise ValueError(
-                f"the episodes have batch shape {action.shape[:-2]}; tasks need one axis"
-            )
-        if (state[..., 0] < 0).any():
-            raise ValueError("some of the episodes come from a plan that did not converge")
-        *owner, step = taken = np.nonzero(action >= 0)
-        return cls(
-            state[taken],
-            action[taken],
-            episode=np.ravel_multi_index(owner, action.shape[:-1]),
-            step=step,
-            task=owner[0] if action.ndim == 3 else None,
-        )
+        """From the result of `rollout`. A batch axis becomes `task`.
+
+        If the episodes are traced, steps after the end of each stay in the table as padding.
+        """
+        *batch, each, steps = episodes.action.shape
+        if len(batch) > 1:
+            raise ValueError(f"the episodes have batch shape {tuple(batch)}; tasks need one axis")
+        if is_traced((episodes.state, episodes.action)):
+            state: Any = episodes.state[..., :-1]
+            # A plan that failed leaves −1 throughout, which must not pass for padding.
+            action: Any = jnp.where(state[..., :1] < 0, 0, episodes.action)
+            rows: Any = np.arange(action.size)
+        else:
+            state, action = np.asarray(episodes.state)[..., :-1], np.asarray(episodes.action)
+            if (state[..., 0] < 0).any():
+                raise ValueError("some of the episodes come from a plan that did not converge")
+            rows = np.flatnonzero(action != PADDING)
+            state, action = state.ravel()[rows], action.ravel()[rows]
+        episode, step = np.divmod(rows, steps)
+        task = episode // each if batch else None
+        return cls(state.ravel(), action.ravel(), episode=episode, step=step, task=task)
 
     @classmethod
     def from_frame(cls, frame: Any, **columns: str | None) -> Self:
@@ -122,18 +144,109 @@ class Demonstrations:
         found = {role: np.asarray(frame[name]) for role, name in names.items() if name is not None}
         return cls(**found)
 
-    def _columns(self) -> dict[str, np.ndarray]:
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The columns that it has, by name."""
         return {name: x for name in _COLUMNS if (x := getattr(self, name)) is not None}
+
+    @property
+    def counted(self) -> np.ndarray:
+        """`[N]`: how often each known row counts, which for padding is never."""
+        weight = 1.0 if self.weight is None else np.asarray(self.weight, float)
+        return weight * (np.asarray(self.action) != PADDING)
+
+    @functools.cached_property
+    def episode_count(self) -> "EpisodeCount":
+        """The number of episodes, which a table that was passed into `jit` still knows."""
+        known = isinstance(self.episode, np.ndarray | jax.Array) and not is_traced(self.episode)
+        inherited = None if known else self._inherited
+        return inherited or EpisodeCount(self.episode if known else None)
 
     def __len__(self) -> int:
         return len(self.state)
 
     def __getitem__(self, rows: Any) -> Self:
-        """The rows that a mask, a slice or a list of numbers selects."""
-        return type(self)(**{name: x[rows] for name, x in self._columns().items()})
+        """The rows that a mask, a slice or a list of numbers selects. Numbers may be traced."""
+
+        def chosen(x: Any) -> Any:
+            if not is_traced((x, rows)):
+                return x[rows]
+            # A number past the end gives an index that is out of range, and so a NaN likelihood.
+            return jnp.asarray(x).at[rows].get(mode="fill")
+
+        columns = self._leaves if is_traced(rows) else self.columns
+        return type(self)(**{name: chosen(x) for name, x in columns.items() if x is not None})
 
     def __repr__(self) -> str:
-        return f"Demonstrations({len(self):,} rows of {', '.join(self._columns())})"
+        shape = getattr(self.state, "shape", ())
+        rows = " × ".join(f"{n:,}" for n in shape)
+        return f"Demonstrations({rows}{' ' * bool(shape)}rows of {', '.join(self.columns)})"
+
+    @functools.cached_property
+    def _leaves(self) -> dict[str, Any]:
+        leaves = {name: getattr(self, name) for name in _COLUMNS}
+        # JAX would wrap labels that are too large for 32 bits. Their ranks sort the same way.
+        if isinstance(labels := self.episode, np.ndarray) and (abs(labels) >= LARGEST).any():
+            leaves["episode"] = np.unique(labels, return_inverse=True)[1]
+        return leaves
+
+    def tree_flatten_with_keys(self) -> tuple[list, "EpisodeCount"]:
+        keyed = [(jax.tree_util.GetAttrKey(name), x) for name, x in self._leaves.items()]
+        return keyed, self.episode_count
+
+    @classmethod
+    def tree_unflatten(cls, count: "EpisodeCount", leaves: Iterable[Any]) -> Self:
+        self = object.__new__(cls)
+        vars(self).update(zip(_COLUMNS, leaves, strict=True), _inherited=count)
+        return self
+
+
+class EpisodeCount:
+    """The number of distinct labels, as static data that recompiles only the code that reads it.
+
+    It is the shape of `episode_log_likelihood`, and must then be in the key of `jit`'s cache. All
+    other code must compile once for all minibatches of so many rows. So two counts are equal until
+    one of them has been read.
+    """
+
+    def __init__(self, labels: Any) -> None:
+        self._labels, self._was_read = labels, False
+
+    def read(self) -> int | None:
+        """The number, or None if the labels were never known."""
+        self._was_read = True
+        return self._number
+
+    @functools.cached_property
+    def _number(self) -> int | None:
+        if self._labels is None:
+            return None
+        # In a stack of tables, it is the most that any has.
+        labels = np.sort(self._labels, -1)
+        return 1 + int((labels[..., 1:] != labels[..., :-1]).sum(-1).max())
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, EpisodeCount):
+            return NotImplemented
+        # A cached program that read one count now stands for the other, which is read as well.
+        return not (self._was_read or other._was_read) or self.read() == other.read()
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def as_demonstrations(demos: Any) -> Demonstrations:
+    """Accepts the result of `rollout` too."""
+    if isinstance(demos, Episodes):
+        return Demonstrations.from_rollout(demos)
+    if not isinstance(demos, Demonstrations):
+        raise ValueError(f"demos must be Demonstrations, not {type(demos).__name__}")
+    if demos.state.ndim != 1:
+        raise ValueError(
+            f"the columns have shape {demos.state.shape}, but must be [row]: use jax.vmap over a"
+            " stack of demonstrations"
+        )
+    return demos
 
 
 def _frozen(x: np.ndarray) -> np.ndarray:
@@ -145,11 +258,12 @@ def _frozen(x: np.ndarray) -> np.ndarray:
 
 def _codes(labels: Any) -> np.ndarray:
     """Integers as they are, and other labels numbered."""
-    labels = np.asarray(labels)
+    labels = np.atleast_1d(labels)
     missing = labels != labels
     if labels.dtype == object:
         missing |= labels == np.array(None)
         labels = labels.astype(str)
     if missing.any():
         raise ValueError(f"episode at row {int(np.argmax(missing))} is missing")
-    return labels if labels.dtype.kind in "iu" else np.unique(labels, return_inverse=True)[1]
+    whole = labels.dtype.kind in "iu"
+    return labels if whole else np.unique(labels, return_inverse=True)[1].reshape(labels.shape)

@@ -1,5 +1,6 @@
 """Optimisers that need only gradients: L-BFGS for many parameters, and any of optax's."""
 
+import dataclasses
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +10,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from .objective import Objective, Point
-from .sensitivity import Sensitivity
-from .verdict import nats
+from .sensitivity import filled, sensitivity
 
 _MEMORY = 30
 _WINDOW = 20
@@ -19,7 +19,7 @@ _HALVINGS = 40
 
 def _negligible(objective: Objective, point: Point) -> float:
     """A gain too small to matter over a window of steps."""
-    return float(max(1e-3 * nats(objective)[0], 1e-6 * abs(point.loss[0]), point.noise[0]))
+    return float(max(1e-3 * objective.sample.nats[0], 1e-6 * abs(point.loss[0]), point.noise[0]))
 
 
 def lbfgs(
@@ -30,12 +30,17 @@ def lbfgs(
     Optax gives the directions. The line search is on the host, where it can back away from
     parameters with no finite solution and compare float32 losses that were summed in float64.
     """
-    memory, rounded = None, objective.parameters.rounded
+    memory, size = None, np.zeros(point.x.size)
+
+    def rounded(x: np.ndarray) -> np.ndarray:
+        return objective.rounded(x[0])
+
     losses = deque([point.loss[0]], maxlen=_WINDOW + 1)
     for _ in range(max_iterations):
         if fresh := memory is None:
             # Optax sees each parameter in units of about one standard error.
-            origin, unit = point.x, np.sqrt(Sensitivity.at(objective, point).inverse)
+            size = np.maximum(size, sensitivity(objective, point.x))
+            origin, unit = point.x, filled(size) ** -0.5
             memory = _empty_memory(rounded(origin))
         uphill, memory = _newton_like_step(
             rounded(point.gradient * unit), memory, rounded((point.x - origin) / unit)
@@ -79,7 +84,7 @@ def _line_search(objective: Objective, point: Point, step: np.ndarray) -> tuple[
     """
     best, shortened, blocked = None, False, False
     for _ in range(_HALVINGS):
-        trial, slope = objective.slope(point.x + step), point.gradient[0] @ step
+        trial, slope = objective.at(point.x + step), point.gradient[0] @ step
         if trial.loss[0] < (point.loss[0] + 1e-4 * slope if best is None else best.loss[0]):
             best = trial
             if shortened or trial.gradient[0] @ step > 0.9 * slope:
@@ -97,49 +102,72 @@ def _line_search(objective: Objective, point: Point, step: np.ndarray) -> tuple[
     return best, bool(blocked)
 
 
-def has_settled(objective: Objective, point: Point) -> bool:
-    """Whether L-BFGS would gain next to nothing from here."""
-    further, settled = lbfgs(objective, point, 5 * _WINDOW, lambda _: None)
-    return settled and bool(point.loss[0] - further.loss[0] <= 10 * _negligible(objective, point))
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """A user's optax optimiser. It sees the loss per observation, and the user's pytree."""
 
+    transformation: Any
+    shaped: Callable[[Any], Any]
+    """Turns a vector into that pytree."""
 
-def with_optax(
-    optimizer: Any,
-    objective: Objective,
-    point: Point,
-    max_iterations: int,
-    report: Callable[[Point], Any],
-) -> Point:
-    """The best point visited. The optimiser sees the loss per choice, and the user's pytree."""
-    import optax
+    def __post_init__(self) -> None:
+        if not (hasattr(self.transformation, "init") and hasattr(self.transformation, "update")):
+            raise ValueError("optimizer must be an optax optimiser, such as optax.adam(0.01)")
 
-    optimizer, parameters = optax.with_extra_args_support(optimizer), objective.parameters
-    total = float(objective.counts.times.sum())
+    def minimise(
+        self,
+        objective: Objective,
+        point: Point,
+        max_iterations: int,
+        report: Callable[[Point], Any],
+    ) -> Point:
+        """The best point visited."""
+        step_from, best, idle = self._stepper(objective, point), point, 0
+        for _ in range(max_iterations):
+            step = step_from(point)
+            trials = (objective.at(point.x + step / 2**i) for i in range(_HALVINGS))
+            trial = next((trial for trial in trials if np.isfinite(trial.loss).all()), None)
+            if trial is None:
+                break
+            point = trial
+            report(point)
+            still = abs(point.loss.sum() - best.loss.sum()) <= max(point.noise.sum() / 16, 1e-9)
+            best, idle = min(point, best, key=lambda p: p.loss.sum()), (idle + 1) * still
+            if idle == 10 * _WINDOW:
+                break
+        return point if point.loss.sum() <= best.loss.sum() + point.noise.sum() else best
 
-    @jax.jit
-    def update(state: Any, x: Any, gradient: Any, value: Any, loss: Callable) -> tuple[Any, Any]:
-        def value_fn(params: Any) -> Any:
-            return loss(ravel_pytree(params)[0])[0].astype(x.dtype) / total
+    def _stepper(self, objective: Objective, start: Point) -> Callable[[Point], np.ndarray]:
+        """A function that gives the step from each point in turn, and keeps the state."""
+        import optax
 
-        params, grad = parameters.shaped(x), parameters.shaped(gradient)
-        step, state = optimizer.update(
-            grad, state, params, value=value[0], grad=grad, value_fn=value_fn
-        )
-        return ravel_pytree(step)[0], state
+        optimizer = optax.with_extra_args_support(self.transformation)
+        total, loss = float(objective.sample.count.sum()), objective.traceable()
 
-    state, best, idle = optimizer.init(parameters.on_device(point.x)), point, 0
-    for _ in range(max_iterations):
-        inputs = point.x, point.gradient / total, point.loss.sum(keepdims=True) / total
-        step, state = update(state, *map(parameters.rounded, inputs), objective.traceable())
-        step = np.asarray(step, float).reshape(point.x.shape)
-        trials = (objective.slope(point.x + step / 2**i) for i in range(_HALVINGS))
-        trial = next((trial for trial in trials if np.isfinite(trial.loss).all()), None)
-        if trial is None:
-            break
-        point = trial
-        report(point)
-        still = abs(point.loss.sum() - best.loss.sum()) <= max(point.noise.sum() / 16, 1e-9)
-        best, idle = min(point, best, key=lambda p: p.loss.sum()), (idle + 1) * still
-        if idle == 10 * _WINDOW:
-            break
-    return point if point.loss.sum() <= best.loss.sum() + point.noise.sum() else best
+        @jax.jit
+        def update(state: Any, x: Any, gradient: Any, value: Any, loss: Callable) -> tuple:
+            def value_fn(params: Any) -> Any:
+                return loss(ravel_pytree(params)[0]).astype(x.dtype) / total
+
+            params, grad = self.shaped(x), self.shaped(gradient)
+            try:
+                step, state = optimizer.update(
+                    grad, state, params, value=value[0], grad=grad, value_fn=value_fn
+                )
+            except (AttributeError, TypeError, ValueError) as error:
+                raise ValueError(
+                    "this optimizer needs more than a fit can give it: the parameters as they are,"
+                    " their gradient, value and value_fn. For one such as optax.lookahead, write"
+                    f" your own loop around log_likelihood. It said: {error}"
+                ) from error
+            return ravel_pytree(step)[0], state
+
+        state = optimizer.init(self.shaped(objective.rounded(start.x.ravel())))
+
+        def step_from(point: Point) -> np.ndarray:
+            nonlocal state
+            given = point.x, point.gradient / total, point.loss.sum(keepdims=True) / total
+            step, state = update(state, *(objective.rounded(x.ravel()) for x in given), loss)
+            return np.asarray(step, float).reshape(point.x.shape)
+
+        return step_from

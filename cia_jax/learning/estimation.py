@@ -1,8 +1,11 @@
-"""Fitting rewards, temperatures, or any parameters of a plan."""
+"""Fitting any likelihood, and on top of that rewards, temperatures or any parameters of a plan."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,13 +17,76 @@ from ..numerics.devices import fetched, placed, spread_of
 from ..planning.options import batch_shape, options_of
 from ..planning.plan import Plan
 from ..planning.solve import solve
-from .counts import as_demonstrations
-from .demonstrations import Demonstrations
+from .choice_estimand import ChoiceEstimand
+from .coordinates import Combinations, Coordinates, Logarithms
+from .demonstrations import Demonstrations, as_demonstrations
+from .estimand import Estimand, narrowest, nearby, traced, traced_penalty
 from .fit import Fit
-from .history import History, Show
+from .history import Show
+from .mixture import Mixture
 from .objective import Objective
-from .parameters import Parameters
-from .search import search
+from .parameters import Parameters, require_known
+from .sample import Sample
+from .settings import Settings
+from .whitening import whitened
+
+
+def fit_likelihood(
+    function: Callable[..., Array],
+    init: Any,
+    *data: Any,
+    penalty: Callable[[Any], Any] | None = None,
+    optimizer: Any = None,
+    max_iterations: int | None = None,
+    names: Sequence[str] | None = None,
+    progress: Show = None,
+) -> Fit:
+    """Finds the parameters that maximise `function(params, *data).sum()`.
+
+    Args:
+        function: gives `[N]`, the log-likelihood of each independent unit, such as an episode or a
+            person. JAX must be able to differentiate it twice.
+        init: any pytree of numbers. If the likelihood is not finite there, others are tried.
+        data: passed on, with NumPy arrays of numbers as JAX arrays.
+        penalty: a function of the parameters, subtracted from the total log-likelihood.
+        optimizer: any optax optimiser. The default needs no tuning: Newton's method with BFGS
+            updates, which for more than 24 parameters follows L-BFGS.
+        max_iterations: by default 500 for Newton's method, and otherwise 2,000.
+        names: one for each number in `init`. By default they come from its keys.
+        progress: whether to show a line of progress, or a function of the iteration and the
+            log-likelihood. By default a slow fit shows it in a terminal or a notebook.
+    """
+    settings = Settings(optimizer, max_iterations, progress)
+    parameters, start = Parameters.of(init, names, "params")
+    require_known(data)
+    data = jax.tree.map(_as_jax, data, is_leaf=lambda x: isinstance(x, Demonstrations))
+    size, dtype = parameters.size, parameters.dtype
+    terms, like = traced(lambda x: function(parameters.shaped(x), *data), size, dtype)
+    shape = getattr(like, "shape", None)
+    if (
+        shape is None
+        or len(shape) != 1
+        or not (shape[0] and jnp.issubdtype(like.dtype, jnp.floating))
+    ):
+        found = type(like).__name__ if shape is None else f"{like.dtype} of shape {shape}"
+        raise ValueError(
+            "function must return [N] floats, the log-likelihood of each independent unit and not"
+            f" their sum, but returned {found}"
+        )
+    cost = traced_penalty(penalty, parameters.shaped, (1, size), dtype)
+    sample = Sample.of(np.ones(shape))
+    objective = Objective(terms, cost, sample, dtype, narrowest(dtype, like.dtype))
+    return settings.fit(Estimand(objective, parameters, Coordinates()), nearby(start[None]))
+
+
+def _as_jax(x: Any) -> Any:
+    """A NumPy array cannot be indexed by a traced one."""
+    if not (isinstance(x, np.ndarray) and x.dtype.kind in "biuf"):
+        return x
+    moved = jax.device_put(x)
+    if x.dtype.kind in "iu" and moved.dtype != x.dtype and (np.asarray(moved) != x).any():
+        raise ValueError(f"the data hold integers that are too large for {moved.dtype}")
+    return moved
 
 
 def fit_model(
@@ -36,21 +102,19 @@ def fit_model(
 ) -> Fit:
     """Finds the parameters under which the choices are most likely.
 
-    Args:
-        model: a function from the parameters to a plan, which JAX can differentiate.
-        init: any pytree of numbers. If its plan has no finite solution, others are tried.
-        demos: the choices.
-        penalty: a function of the parameters, subtracted from the total log-likelihood.
-        optimizer: any optax optimiser. The default needs no tuning: Newton's method for up to 24
-            parameters, and L-BFGS for more.
-        max_iterations: by default 200 for Newton's method, and otherwise 2,000.
-        names: one for each number in `init`. By default they come from its keys.
-        progress: whether to show a line of progress, or a function of the iteration and the
-            log-likelihood. By default a slow fit shows it in a terminal or a notebook.
+    `model` is a function from the parameters to a plan. The rest are as for `fit_likelihood`.
     """
+    settings = Settings(optimizer, max_iterations, progress)
     parameters, start = Parameters.of(init, names, "params")
-    objective = Objective.of(model, penalty, parameters, demos, None)
-    return _fit(objective, start, None, optimizer, max_iterations, progress)
+    cost = traced_penalty(penalty, parameters.shaped, (1, parameters.size), parameters.dtype)
+    estimand = ChoiceEstimand.of(
+        lambda x: model(parameters.shaped(x)),
+        cost,
+        parameters,
+        Coordinates(),
+        as_demonstrations(demos),
+    )
+    return settings.fit(estimand, nearby(start[None]))
 
 
 def fit_reward(
@@ -59,6 +123,8 @@ def fit_reward(
     demos: Demonstrations | Episodes,
     *,
     init: Any = None,
+    types: int | None = None,
+    starts: int = 8,
     penalty: Callable[[Any], Any] | None = None,
     optimizer: Any = None,
     max_iterations: int | None = None,
@@ -68,29 +134,71 @@ def fit_reward(
 ) -> Fit:
     """Fits the `[F]` weights in `reward = mdp.reward + features @ weights`, from zeros by default.
 
-    `features` is `[S, A, F]` or `[S, 1, F]`, with a leading axis if it differs by task.
-    `plan_options` go to `solve`, and the rest are as for `fit_model`.
+    `features` is `[S, A, F]` or `[S, 1, F]`, with a leading axis if it differs by task. Their scales
+    and offsets do not matter.
+
+    With `types=K`, each episode is of one of K unobserved types, and the weights are `[K, F]`,
+    largest type first. The best of so many `starts` is kept, the first of which is `init` if that
+    is `[K, F]`.
+
+    `plan_options` go to `solve`, and the rest are as for `fit_likelihood`.
     """
-    temperature = options_of(mdp, **plan_options).temperature
-    dtype = checks.float_type(temperature, features, init)
-    shape = checks.as_array("features", features).shape
+    settings, options = (
+        Settings(optimizer, max_iterations, progress),
+        options_of(mdp, **plan_options),
+    )
+    require_known((mdp, features, init))
+    types = None if types is None else checks.count("types", types, 1)
+    dtype = checks.float_type(options.temperature, features, init)
+    spread, features = spread_of(features), fetched(checks.as_array("features", features))
+    *_, size = shape = features.shape or (1,)
     n_actions = 1 if shape[-2:-1] == (1,) else mdp.n_actions
-    axes = {"state": mdp.n_states, "action": n_actions, "feature": shape[-1] if shape else 1}
-    features = checks.checked("features", features, checks.FINITE, axes, dtype)
-    init = np.zeros(shape[-1], dtype) if init is None else np.asarray(init, dtype)
-    if init.shape != shape[-1:]:
-        raise ValueError(f"init has shape {init.shape}, but there are {shape[-1]} features")
-    parameters, start = Parameters.of(init, names, "weight")
+    axes = {"state": mdp.n_states, "action": n_actions, "feature": size}
+    checks.checked("features", features, checks.FINITE, axes, dtype)
+    init = np.zeros(size) if init is None else fetched(checks.as_array("init", init))
+    if init.shape not in ((size,), (types, size)):
+        each = f" for each of {types} types" if types else ""
+        raise ValueError(f"init has shape {init.shape}, but there are {size} features{each}")
+    checks.require("init", init, checks.FINITE, ["index"] * init.ndim)
+    parameters, _ = Parameters.of(np.zeros(size, dtype), names, "weight")
 
-    def model(weights: Array) -> Plan:
-        return solve(mdp.replace(reward=mdp.reward + (features * weights).sum(-1)), **plan_options)
+    # An optimiser of the user's must see the weights themselves.
+    whitening = optimizer is None or types is not None
+    own, matrix = whitened(features, mdp, options) if whitening else (features, np.eye(size))
+    own = jax.device_put(own.astype(dtype), spread)
 
+    def model(x: Array) -> Plan:
+        return solve(mdp.replace(reward=mdp.reward + (own * x).sum(-1)), **plan_options)
+
+    def reported(weights: np.ndarray) -> Plan:
+        """In float64 on the host, where large terms can cancel. Any types get a leading axis."""
+        reward = np.moveaxis(features @ weights.reshape(-1, size).T, -1, 0)
+        missing = max(0, len(batch_shape(mdp, options)) + 3 - reward.ndim)
+        reward = np.expand_dims(reward, tuple(range(1, 1 + missing))) if types else reward[0]
+        reward = (fetched(mdp.reward) + reward).astype(dtype)
+        return solve(mdp.replace(reward=reward), **plan_options | {"throw": False})
+
+    def weights_of(x: Array) -> Array:
+        weights = jnp.matmul(matrix.astype(dtype), x, precision="highest")
+        return jnp.tile(weights, (types, 1)) if types else weights
+
+    cost = traced_penalty(penalty, weights_of, (1, size), dtype)
+    estimand = dataclasses.replace(
+        ChoiceEstimand.of(model, cost, parameters, Combinations(matrix), as_demonstrations(demos)),
+        reported=reported,
+    )
     # If the start has no finite solution, each feature is made a cost of about one temperature.
-    columns = fetched(features).reshape(-1, shape[-1])
+    columns = features.reshape(-1, size).astype(float)
     typical = np.abs(columns).sum(0) / np.maximum(np.count_nonzero(columns, axis=0), 1)
-    safer = -np.sign(columns.sum(0)) * fetched(temperature).mean() / np.where(typical, typical, 1)
-    objective = Objective.of(model, penalty, parameters, demos, None)
-    return _fit(objective, start, safer, optimizer, max_iterations, progress)
+    safer = -np.sign(columns.sum(0)) * fetched(options.temperature).mean()
+    first = init.reshape(-1, size).mean(0, keepdims=True)
+    weights = nearby(first, safer / np.where(typical, typical, 1))
+    tried = (np.linalg.solve(matrix, w.T).T for w in weights)
+    if types is None:
+        return settings.fit(estimand, tried)
+    guess = np.linalg.solve(matrix, init.T).T if init.ndim == 2 else None
+    mixture = Mixture(estimand, matrix, types, penalty)
+    return mixture.fit(tried, guess, checks.count("starts", starts, 1), settings)
 
 
 def fit_temperature(
@@ -113,15 +221,17 @@ def fit_temperature(
     overrides both: task i has temperature `groups[i]`. All are fitted in one batch, which is
     spread over devices as `init` is.
 
-    `plan_options` go to `solve`, and the rest are as for `fit_model`.
+    `plan_options` go to `solve`, and the rest are as for `fit_likelihood`.
     """
     if "temperature" in plan_options:
         raise ValueError("temperature is what is being fitted: give its start as init")
-    settings, demos = options_of(mdp, **plan_options), as_demonstrations(demos)
-    spread, dtype = spread_of(init), checks.float_type(settings.temperature, init)
+    settings = Settings(optimizer, max_iterations, progress)
+    options, demos = options_of(mdp, **plan_options), as_demonstrations(demos)
+    require_known((init, demos))
+    spread, dtype = spread_of(init), checks.float_type(options.temperature, init)
     init = fetched(checks.as_array("init", init)).astype(dtype)
     checks.require("init", init, checks.POSITIVE, ["index"] * init.ndim)
-    if groups is None and demos.task is not None and (init.ndim or not batch_shape(mdp, settings)):
+    if groups is None and demos.task is not None and (init.ndim or not batch_shape(mdp, options)):
         size = len(init) if init.ndim else int(demos.task.max()) + 1
         require_memory(64 * size * mdp.n_states, f"one temperature for each of {size:,} tasks")
         groups = np.arange(size)
@@ -133,34 +243,21 @@ def fit_temperature(
     if init.ndim != (groups is not None):
         raise ValueError(f"init has shape {init.shape}, but must be a number, or one for each task")
 
-    def model(fitted: Array) -> Plan:
-        temperature = fitted if groups is None else fitted[groups]
+    parameters, start = Parameters.of(init, names, "temperature")
+
+    def fitted(x: Array) -> Array:
+        return parameters.shaped(jnp.exp(x))
+
+    def model(x: Array) -> Plan:
+        temperature = fitted(x) if groups is None else fitted(x)[groups]
         if spread is not None:
             temperature = placed(temperature, spread)
         return solve(mdp, temperature=temperature, **plan_options)
 
-    parameters, start = Parameters.of(init, names, "temperature", positive=True)
+    cost = traced_penalty(penalty, fitted, (1, parameters.size), dtype)
     # A penalty may tie the temperatures together. Without one, each is a problem of its own.
-    objective = Objective.of(model, penalty, parameters, demos, groups if penalty is None else None)
-    return _fit(objective, start, None, optimizer, max_iterations, progress)
-
-
-def _fit(
-    objective: Objective,
-    start: np.ndarray,
-    safer: np.ndarray | None,
-    optimizer: Any,
-    max_iterations: int | None,
-    show: Show,
-) -> Fit:
-    if max_iterations is not None:
-        checks.count("max_iterations", max_iterations, 1)
-    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise ValueError("optimizer must be an optax optimiser, such as optax.adam(0.01)")
-    history = History(show)
-    try:
-        start = start.reshape(objective.n_blocks, -1)
-        ending = search(objective, start, safer, optimizer, max_iterations, history)
-    finally:
-        history.close()
-    return Fit(objective, ending, history.log_likelihoods)
+    apart = groups if penalty is None else None
+    estimand = ChoiceEstimand.of(model, cost, parameters, Logarithms(), demos, apart)
+    return settings.fit(
+        estimand, nearby(np.log(start).reshape(estimand.objective.sample.n_blocks, -1))
+    )

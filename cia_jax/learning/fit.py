@@ -1,167 +1,184 @@
-"""The result of a fit, and its uncertainty."""
+"""The result of a fit."""
 
+import dataclasses
 import functools
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from jax import Array
 
+from ..model import checks
 from ..planning.plan import Plan
-from .geometry import Geometry, diagonalised
-from .objective import Objective, Point
-from .summary import Summary, sparsest, written
+from .estimand import Estimand
+from .search import search
+from .summary import Summary, written
+from .uncertainty import KINDS, Uncertainty, escape_of
 from .verdict import Ending, Verdict
 
-_KINDS = ("hessian", "bhhh", "sandwich")
 _MOST_NOTES = 8
 
 
 class Fit:
-    """A maximum-likelihood estimate.
+    """A maximum-likelihood estimate. It pickles, with its errors and its plan.
 
     Attributes:
         params: the estimate, shaped like the start.
         log_likelihood: at the estimate, without any penalty.
         converged: whether it is a finite optimum. `message` says why not.
-        names: one for each number in `params`.
+        names: one for each number in `params`, and then for each of any `shares`.
         history: the log-likelihood at the start and after each iteration.
+        shares: `[K]`, for a fit of K types: the share of the episodes that is of each.
+        membership: `[N, K]`, for such a fit: the probability that each episode is of each type.
     """
 
-    def __init__(self, objective: Objective, ending: Ending, history: list[float]) -> None:
-        self._objective, self._ending = objective, ending
-        parameters = objective.parameters
-        self._estimate = parameters.values(ending.point.x.ravel())
-        self.params: Any = parameters.on_device(self._estimate)
-        self.log_likelihood = float(ending.point.log_likelihood.sum())
-        self.converged = all(verdict is Verdict.CONVERGED for verdict in ending.verdicts)
-        self.names = parameters.names
-        self.history = np.array(history)
-        self.message = "converged" if self.converged else "; ".join(self._failures())
+    shares: Array | None = None
+    membership: Array | None = None
+
+    def __init__(
+        self,
+        estimand: Estimand,
+        ending: Ending,
+        history: Sequence[float],
+        failures: Sequence[str] = (),
+        notes: Sequence[str] = (),
+    ) -> None:
+        """`failures` and `notes` are any that only the caller can see."""
+        self._search: tuple[Estimand, Ending] | None = estimand, ending
+        self._parameters, self._coordinates = estimand.parameters, estimand.coordinates
+        self._x, self._observations = ending.found.point.x, estimand.observations
+        self._covariances: dict[str, np.ndarray] = {}
+        self.params: Any = self._shaped(self._coordinates.values(self._x).ravel())
+        self.log_likelihood = float(ending.found.point.log_likelihood.sum())
+        self.names, self.history = self._parameters.names, np.array(history)
+        failures = _first_few([*failures] or self._failures(ending))
+        self.converged = not failures
+        self.message = "; ".join(failures) or "converged"
+        self._notes = [*(f"not converged: {failure}" for failure in failures), *notes]
+        if estimand.objective.penalty is not None:
+            self._notes.append("the standard errors take the penalty as prior information")
 
     @functools.cached_property
-    def plan(self) -> Plan:
-        """The plan at the estimate."""
-        return self._objective.plan(self._ending.point.x)
+    def plan(self) -> Plan | None:
+        """The plan at the estimate, with a leading axis for any types. `fit_likelihood` has none."""
+        return self._source("its plan")[0].plan(self._x)
 
-    def standard_errors(self, kind: str = "hessian") -> Any:
-        """Shaped like `params`, and infinite where the data do not pin a parameter down.
+    def covariance(self, kind: str = "hessian") -> np.ndarray:
+        """`[n, n]`, in the order of `names`, and in float64.
 
         "hessian" inverts the observed information, and "bhhh" the outer product of each choice's
-        score. "sandwich" allows for a wrong model and for dependence within an episode.
+        score. "sandwich" allows for a wrong model and for dependence within an episode. Where the
+        data do not pin a parameter down, its variance is infinite and its covariances are NaN.
         """
-        return self._objective.parameters.on_device(self._errors(kind) * self._stretch)
+        blocks = self._by_block(kind)
+        n_blocks, size, _ = blocks.shape
+        whole, each = np.zeros((n_blocks, size, n_blocks, size)), np.arange(n_blocks)
+        whole[each, :, each] = blocks
+        return whole.reshape(len(self.names), -1)
+
+    def standard_errors(self, kind: str = "hessian") -> Any:
+        """Shaped like `params`: the square roots of the diagonal of `covariance`."""
+        return self._shaped(self._errors(kind))
 
     def summary(self, kind: str = "hessian", level: float = 0.95) -> Summary:
         """Named estimates, standard errors of the given kind, intervals, and what to beware of."""
         if not 0 < level < 1:
             raise ValueError(f"level is {level}, but must be between 0 and 1")
-        errors, centre = self._errors(kind), self._ending.point.x.ravel()
-        reach = statistics.NormalDist().inv_cdf((1 + level) / 2) * errors
-        with np.errstate(over="ignore"):
-            lower, upper = map(self._objective.parameters.values, (centre - reach, centre + reach))
-        notes = [f"not converged: {failure}" for failure in self._failures()] + self._flat_notes()
-        if self._objective.penalised:
-            notes.append("the standard errors take the penalty as prior information")
+        errors, estimate = self._errors(kind), self._coordinates.values(self._x).ravel()
+        distance = statistics.NormalDist().inv_cdf((1 + level) / 2) * errors
+        with np.errstate(all="ignore"):
+            lower, upper = (self._coordinates.moved(estimate, way * distance) for way in (-1, 1))
         return Summary(
             names=self.names,
-            estimate=self._estimate,
-            standard_error=errors * self._stretch,
+            estimate=estimate.copy(),
+            standard_error=errors,
             lower=lower,
             upper=upper,
             level=level,
             kind=kind,
             log_likelihood=self.log_likelihood,
-            n_choices=float(self._objective.counts.times.sum()),
-            notes=tuple(notes),
+            n_choices=self._observations[0],
+            notes=(*self._notes, *self._flat_notes),
+            observed=self._observations[1],
         )
+
+    def bootstrap(self, key: Array, replications: int = 200) -> Any:
+        """`params` with a leading axis: the estimates from episodes drawn with replacement.
+
+        Without episodes it draws choices, or the units of `fit_likelihood`. Each refit starts from
+        this estimate. One that does not converge is NaN, as is a parameter that its data leave free.
+        """
+        key, replications = checks.key(key), checks.count("replications", replications, 1)
+        estimand, _ = self._source("a bootstrap")
+        if not self.converged:
+            raise ValueError(f"a bootstrap needs a fit that converged, but {self.message}")
+        rng, estimates = np.random.default_rng(np.asarray(jax.random.key_data(key))), []
+        for _ in range(replications):
+            sample = estimand.objective.sample.resampled(rng)
+            objective = dataclasses.replace(estimand.objective, sample=sample)
+            ending = search(objective, objective.at(self._x), lambda _: None)
+            good = np.array([verdict is Verdict.CONVERGED for verdict in ending.verdicts])[:, None]
+            if not ending.found.spread.all():
+                spread = Uncertainty(objective, ending, self._coordinates).covariance("hessian")
+                good = good & np.isfinite(np.diagonal(spread, 0, 1, 2))
+            estimates.append(np.where(good, self._coordinates.values(ending.found.point.x), np.nan))
+        return self._shaped(np.reshape(estimates, (replications, -1)))
 
     def __repr__(self) -> str:
         size = f"{len(self.names)} parameter{'s' * (len(self.names) > 1)}"
         return f"Fit({size}, log-likelihood {self.log_likelihood:.6f}, {self.message})"
 
-    @property
-    def _stretch(self) -> np.ndarray | float:
-        return self._estimate if self._objective.parameters.positive else 1.0
+    def __getstate__(self) -> dict[str, Any]:
+        """The results, worked out now, since the functions that they come from may not pickle."""
+        state = {"plan": self.plan, "_search": None}
+        try:
+            for kind in KINDS:
+                self._by_block(kind)
+            state["_flat_notes"] = self._flat_notes
+        except ValueError:  # The parameters are too many for a Hessian to fit in memory.
+            pass
+        return {name: x for name, x in vars(self).items() if name != "_uncertainty"} | state
+
+    def _source(self, wanted: str) -> tuple[Estimand, Ending]:
+        if self._search is None:
+            raise ValueError(f"a Fit from a pickle has no model or data, so cannot give {wanted}")
+        return self._search
+
+    def _shaped(self, numbers: np.ndarray) -> Any:
+        return self._parameters.on_device(numbers[..., : self._parameters.size])
 
     @functools.cached_property
-    def _point(self) -> Point:
-        point = self._ending.point
-        return self._objective.curvature(point.x) if point.hessian is None else point
+    def _uncertainty(self) -> Uncertainty:
+        estimand, ending = self._source("the errors of so many parameters")
+        return Uncertainty(estimand.objective, ending, self._coordinates)
 
-    @functools.cached_property
-    def _geometry(self) -> Geometry:
-        return Geometry.at(self._objective, self._point)
+    def _by_block(self, kind: str) -> np.ndarray:
+        if kind not in KINDS:
+            raise ValueError(f"kind is {kind!r}, but must be one of {', '.join(KINDS)}")
+        if kind not in self._covariances:
+            self._covariances[kind] = self._uncertainty.covariance(kind)
+        return self._covariances[kind]
 
     def _errors(self, kind: str) -> np.ndarray:
-        """The standard errors of the vector that was optimised."""
-        if kind not in _KINDS:
-            raise ValueError(f"kind is {kind!r}, but must be one of {', '.join(_KINDS)}")
-        shape = self._geometry
-        axes, curvature = shape.axes, shape.curvature
-        if kind == "bhhh":
-            axes, curvature = diagonalised(self._outer_product(clustered=False), axes)
-        sound = curvature > np.maximum(1e-13 * curvature.max(1, keepdims=True), 1e-50)
-        covariance = (axes * (sound / np.where(sound, curvature, 1))[:, None]) @ axes.mT
-        if kind == "sandwich":
-            covariance = covariance @ self._outer_product(clustered=True) @ covariance
-        errors = np.sqrt(np.maximum(np.diagonal(covariance, 0, 1, 2), 0))
-
-        unbounded = np.array([verdict is Verdict.UNBOUNDED for verdict in self._ending.verdicts])
-        loose = (self._escape != 0) & unbounded[:, None]
-        sizes = np.abs(axes * shape.scale[..., None])
-        loose |= ((sizes > 5e-3 * sizes.max(1, keepdims=True)) & ~sound[:, None]).any(2)
-        if not self._objective.penalised:
-            loose |= np.linalg.norm(shape.flat, axis=2) > 5e-3
-        return np.where(loose, np.inf, errors).ravel()
-
-    def _outer_product(self, clustered: bool) -> np.ndarray:
-        objective, scores = self._objective, self._point.scores
-        assert scores is not None
-        counts, episode = objective.counts, objective.counts.demos.episode
-        if not clustered or episode is None:
-            return objective.gram(scores, counts.times)
-        block = objective.block[counts.cell // counts.times.shape[1]]
-        owner = np.unique(episode, return_inverse=True)[1] * objective.n_blocks + block
-        clusters, cluster = np.unique(owner, return_inverse=True)
-        columns = scores.reshape(-1, scores.shape[-1]).T
-        sums = np.stack([np.bincount(cluster, counts.weight * s[counts.cell]) for s in columns], -1)
-        return objective.gram(sums[:, None], np.ones((len(sums), 1)), clusters % objective.n_blocks)
+        return np.sqrt(np.diagonal(self._by_block(kind), 0, 1, 2)).ravel()
 
     @functools.cached_property
-    def _escape(self) -> np.ndarray:
-        """The search's direction of escape, without its negligible terms."""
-        escape, measured = self._ending.escape, self._ending.point.hessian is not None
-        sizes = np.abs(escape) * (self._geometry.scale if measured else 1)
-        return np.where(sizes > 0.02 * sizes.max(1, keepdims=True), escape, 0)
-
-    def _failures(self) -> list[str]:
-        failures, names = [], np.reshape(self.names, self._ending.point.x.shape)
-        for block, verdict in enumerate(self._ending.verdicts):
-            if verdict is Verdict.UNBOUNDED:
-                direction = written(self._escape[block], names[block], signed=True)
-                failures.append(f"{verdict.value} {direction}")
-            elif verdict is not Verdict.CONVERGED:
-                failures.append(verdict.value + (f" ({names[block, 0]})" if len(names) > 1 else ""))
-        return _first_few(failures)
-
     def _flat_notes(self) -> list[str]:
-        notes, shape = [], self._geometry
-        names = np.reshape(self.names, shape.scale.shape)
-        for block in np.flatnonzero(shape.flat.any((1, 2))):
-            flat, scale = shape.flat[block].T, shape.scale[block]
-            flat = flat[flat.any(1)]
-            for row in sparsest(flat):
-                direction = written(row / scale, names[block])
-                notes.append(f"not identified: the likelihood is flat along {direction}")
-            involved = np.linalg.norm(flat, axis=0) > 5e-3
-            fixed = np.linalg.svd(flat[:, involved])[2][len(flat) :]
-            if 0 < len(fixed) <= 3:
-                sums = [
-                    written(row * scale[involved], names[block, involved])
-                    for row in sparsest(fixed)
-                ]
-                notes.append(f"near the estimate, of these only {' and '.join(sums)} is identified")
-        return _first_few(notes)
+        return _first_few(self._uncertainty.flat_notes(np.reshape(self.names, (len(self._x), -1))))
+
+    def _failures(self, ending: Ending) -> list[str]:
+        if all(verdict is Verdict.CONVERGED for verdict in ending.verdicts):
+            return []
+        failures, names = [], np.reshape(self.names, (len(self._x), -1))
+        escape = escape_of(ending, self._coordinates)
+        for verdict, own, way in zip(ending.verdicts, names, escape, strict=True):
+            if verdict is Verdict.UNBOUNDED:
+                failures.append(f"{verdict.value} {written(way, own, signed=True)}")
+            elif verdict is not Verdict.CONVERGED:
+                failures.append(verdict.value + (f" ({own[0]})" if len(names) > 1 else ""))
+        return failures
 
 
 def _first_few(notes: list[str]) -> list[str]:

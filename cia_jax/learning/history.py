@@ -7,14 +7,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from .. import display
-from .objective import Point
 
 Show = bool | Callable[[int, float], None] | None
 _QUIET_SECONDS = 2.0
 
 
 class History:
-    """Is called with each point that a fit reaches, and reports it as `show` asks.
+    """Is called with the log-likelihood at each iteration, and reports it as `show` asks.
 
     True shows progress on standard error. None does too once a fit is slow, in a terminal or a
     notebook. A function is called with the iteration and the log-likelihood.
@@ -29,8 +28,8 @@ class History:
         self._display = ExitStack()
         self._report: display.Report | None = None
 
-    def __call__(self, point: Point) -> None:
-        self.log_likelihoods.append(float(point.log_likelihood.sum()))
+    def __call__(self, log_likelihood: float) -> None:
+        self.log_likelihoods.append(float(log_likelihood))
         if self._callback:
             self._callback(len(self.log_likelihoods) - 1, self.log_likelihoods[-1])
         if time.monotonic() >= self._shown_from:

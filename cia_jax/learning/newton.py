@@ -1,56 +1,96 @@
-"""Newton's method in a trust region: the default for a few parameters, or many separate ones."""
+"""Newton's method in a trust region: the default for a few parameters, or many separate ones.
+
+Measuring the Hessian costs as much as two or three gradients for each parameter. So it is measured
+at the start, at the end and now and then, and in between it is updated from the gradients.
+"""
 
 from collections.abc import Callable
 
 import numpy as np
 
+from .curvature import measured
 from .geometry import Geometry
 from .objective import Objective, Point
-from .verdict import Ending, Verdict, judge, nats, near
+from .verdict import Stop, Verdict
+
+# After so many steps with no progress, a block is at the optimum if it is near, and else is stuck.
+_IDLE_IF_NEAR, _IDLE_IF_STUCK = 3, 30
 
 
 def newton(
-    objective: Objective, point: Point, max_iterations: int, report: Callable[[Point], None]
-) -> Ending:
-    """Minimises from a feasible point with second derivatives. Each block has its own region."""
-    unit, enough = nats(objective), near(objective)
-    radius, stride = np.ones(objective.n_blocks), np.zeros_like(point.x)
-    previous = np.full(objective.n_blocks, np.inf)
-    blocked, done = np.zeros((2, objective.n_blocks), bool)
-    for _ in range(max_iterations):
-        shape = Geometry.at(objective, point)
+    objective: Objective,
+    point: Point,
+    start: np.ndarray,
+    max_iterations: int,
+    report: Callable[[Point], None],
+) -> Stop:
+    """Minimises from a feasible point. Each block has its own region."""
+    sample, near = objective.sample, objective.near
+    exact = np.maximum(1e-13 * sample.nats, sample.total * objective.eps**2)
+    # With few iterations to spend, each is a true Newton step.
+    round_length = int(np.clip(max_iterations // 25, 1, 10 + 2 * point.x.shape[1]))
+    radius = stride = np.sqrt(1 + sample.mean(np.abs(point.terms)[:, None])[:, 0])
+    done, settled, blocked = np.zeros((3, sample.n_blocks), bool)
+    idle, best_loss, least = np.zeros(sample.n_blocks), point.loss, np.full(len(done), np.inf)
+    found, left = measured(objective, point, start), max_iterations
+
+    while True:
+        shape = Geometry.of(objective, found)
         decrement = shape.decrement(point.gradient)
-        # Near a true optimum the decrement squares at each step, until rounding stops it.
-        done |= (decrement <= enough) & (decrement > previous / 8)
-        done |= (decrement <= unit * max(objective.eps / 8, 1e-13)) | (radius < 8 * objective.eps)
-        if done.all():
+        done |= (decrement <= np.where(settled, near, exact)) | (idle >= _IDLE_IF_STUCK)
+        done |= ~found.sound
+        if done.all() or not left:
             break
-        step, length, expected = shape.step(point.gradient, radius)
-        trial = objective.curvature(point.x + step * ~done[:, None])
-        gain = point.loss - trial.loss
-        accepted = ~done & (gain >= 0.05 * expected - point.noise)
-        quality = np.divide(gain, expected, np.full(len(gain), 0.5), where=expected > point.noise)
-        radius = np.where(quality > 0.7, np.maximum(radius, 3 * length), radius)
-        radius = np.where(accepted, np.where(quality < 0.2, length / 2, radius), length / 4)
-        radius = np.maximum(radius, objective.eps)
-        blocked = (trial.loss == np.inf) | (blocked & (expected < decrement / 4))
-        stride = np.where((accepted & (gain > 1e-3 * unit + point.noise))[:, None], step, stride)
-        point, previous = _merge(objective, accepted, trial, point), decrement
-        report(point)
+        active, settled = ~done, decrement <= near
+        for _ in range(min(round_length, left)):
+            move, expected = shape.step(point.gradient, radius)
+            move, left = move * active[:, None], left - 1
+            trial = objective.at(point.x + shape.in_parameters(move))
+            gain, length = point.loss - trial.loss, np.linalg.norm(move, axis=1)
+            accepted = active & (gain >= 0.05 * expected - point.noise)
+            quality = np.divide(gain, expected, 0.5 + 0 * length, where=expected > point.noise)
+            radius = np.where(active, _resized(radius, length, accepted, quality), radius)
+            stride = np.where(accepted, length, stride)
+            blocked = (trial.loss == np.inf) | (blocked & (expected < decrement / 4))
+            change = np.where(accepted[:, None], trial.gradient, point.gradient) - point.gradient
+            shape = shape.updated(move * accepted[:, None], change)
+            point = _merged(sample.block, accepted, trial, point)
+            report(point)
+
+            decrement = shape.decrement(point.gradient)
+            gained = point.loss < best_loss - point.noise - near / 100
+            best_loss, closer = np.where(gained, point.loss, best_loss), decrement < least / 4
+            least, idle = np.where(closer, decrement, least), (idle + active) * ~(gained | closer)
+            resting = decrement <= np.where(idle >= _IDLE_IF_NEAR, near, exact)
+            settled |= resting
+            active &= ~resting & (idle < _IDLE_IF_STUCK)
+            if not active.any():
+                break
+        if point is not found.point:
+            # A region that an outdated Hessian made small says nothing of the new one.
+            found, radius = measured(objective, point, start), np.maximum(radius, stride)
     reasons = [
         Verdict.EDGE if edge else Verdict.STALLED if stuck else Verdict.OUT_OF_ITERATIONS
         for edge, stuck in zip(blocked, done, strict=True)
     ]
-    return judge(objective, point, stride, reasons)
+    return Stop(found, shape, reasons)
 
 
-def _merge(objective: Objective, accepted: np.ndarray, new: Point, old: Point) -> Point:
+def _resized(
+    radius: np.ndarray, length: np.ndarray, accepted: np.ndarray, quality: np.ndarray
+) -> np.ndarray:
+    """The region after a step of this length, which gained this share of what was expected."""
+    radius = np.where(quality > 0.7, np.maximum(radius, 3 * length), radius)
+    radius = np.where(accepted, np.where(quality < 0.2, length / 2, radius), length / 4)
+    return np.maximum(radius, 1e-20)
+
+
+def _merged(block: np.ndarray, accepted: np.ndarray, new: Point, old: Point) -> Point:
     """`new` in the accepted blocks and `old` in the others."""
     if accepted.all() or not accepted.any():
         return new if accepted.all() else old
-    merged = {}
-    for name in Point._fields:
-        by_situation = name in ("log_policy", "scores", "value_jacobian")
-        chosen = accepted[objective.block] if by_situation else accepted
-        merged[name] = np.where(chosen, getattr(new, name).T, getattr(old, name).T).T
+    merged = {
+        name: np.where(accepted[block] if name == "terms" else accepted, a.T, b.T).T
+        for name, a, b in zip(Point._fields, new, old, strict=True)
+    }
     return Point(**merged)

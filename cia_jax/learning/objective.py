@@ -1,26 +1,25 @@
 """What a fit minimises, with its derivatives, as functions of a NumPy array.
 
-The parameters are held as `[B, n]`: B independent blocks, which one plan solves side by side. A
-general fit is one block, and one temperature for each subject is many blocks of one parameter.
+The parameters are held as `[B, n]`, for the blocks of a `Sample`. One compiled program gives the
+loss, its gradient, and second derivatives along any number of directions.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 
-from ..model.memory import require_memory
 from ..numerics.devices import everywhere, fetched
-from ..numerics.programs import Program
-from ..planning.plan import Plan
-from .counts import Counts, counts_for
-from .likelihood import at_situations, log_policy_in, weighted_total
-from .parameters import Parameters
+from .sample import Sample
+
+# A fit has converged once it is within 1% of a standard error of the optimum.
+_NEAR = 1e-4
+# The directions that one call of the program can take.
+_DIRECTIONS = 8
 
 
 class Point(NamedTuple):
@@ -31,166 +30,123 @@ class Point(NamedTuple):
     """`[B]`: the penalty minus the log-likelihood."""
     noise: np.ndarray
     """`[B]`: the rounding in `loss`."""
-    gradient: np.ndarray
     log_likelihood: np.ndarray
-    log_policy: np.ndarray
-    """`[R, A]`."""
-    hessian: np.ndarray | None = None
-    """`[B, n, n]`."""
-    scores: np.ndarray | None = None
-    """`[R, A, n]`: the derivatives of `log_policy` in the parameters of its block."""
-    value_jacobian: np.ndarray | None = None
-    """`[R, n]`: the derivatives of value over temperature. Scores are differences of these."""
+    gradient: np.ndarray
+    """`[B, n]`: of the loss."""
+    data_gradient: np.ndarray
+    """`[B, n]`: of the loss without the penalty."""
+    terms: np.ndarray
+    """`[N]`: 0 for those that do not count."""
 
 
-@dataclasses.dataclass
+class Derivatives(NamedTuple):
+    """How things change along m directions in each block."""
+
+    scores: np.ndarray
+    """`[N, m]`: of the terms."""
+    data: np.ndarray
+    """`[B, n, m]`: of `data_gradient`, which is its Hessian times the directions."""
+    prior: np.ndarray
+    """`[B, n, m]`: of the penalty's gradient."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Objective:
-    """A model of behaviour and the counts that it must explain."""
+    """A penalised likelihood. Its functions take one vector for all blocks, and are pytrees."""
 
-    program: Program
-    """From the vector to the plan, and to the penalty or None."""
-    parameters: Parameters
-    counts: Counts
-    block: np.ndarray
-    """`[R]`: the block that each situation belongs to."""
-    n_blocks: int
-    penalised: bool
-    eps: float
+    terms: Callable[[Array], Array]
+    """Gives `[N]` log-probabilities."""
+    penalty: Callable[[Array], Array] | None
+    """Gives `[B]`."""
+    sample: Sample
+    dtype: np.dtype
+    """Of the vector."""
+    precision: np.dtype
+    """The narrowest float type that the terms pass through."""
 
-    @classmethod
-    def of(
-        cls,
-        model: Callable[[Any], Plan],
-        penalty: Callable[[Any], Any] | None,
-        parameters: Parameters,
-        demos: Any,
-        groups: np.ndarray | None,
-    ) -> Self:
-        """`groups` gives the one parameter on which each task depends, if that is so."""
-        if penalty is not None and not callable(penalty):
-            raise ValueError("penalty must be a function, such as lambda w: 0.1 * (w**2).sum()")
+    @property
+    def eps(self) -> float:
+        """The relative size of a rounding."""
+        return float(np.finfo(self.precision).eps)
 
-        def both(vector: Array) -> tuple[Plan, Array | None]:
-            params = parameters.shaped(parameters.values(vector))
-            return model(params), None if penalty is None else jnp.asarray(penalty(params))
+    @property
+    def near(self) -> np.ndarray:
+        """`[B]`: the squared distance in standard errors that counts as being at the optimum."""
+        return np.maximum(_NEAR * self.sample.nats, self.sample.total * (30 * self.eps) ** 2)
 
-        size = len(parameters.names)
-        like = jax.ShapeDtypeStruct((size,), parameters.dtype)
-        program, (plan, cost) = Program.trace(both, like)
-        counts = counts_for(plan, demos)
-        if plan.batch_shape and "task" not in counts.where:
-            raise ValueError(
-                f"the plan has batch shape {plan.batch_shape}, so each choice needs a task to say"
-                " which member made it"
-            )
-        if cost is not None and cost.shape:
-            raise ValueError(f"penalty must return one number, not shape {cost.shape}")
-        block = np.zeros(len(counts.times), int) if groups is None else groups[counts.where["task"]]
-        eps = max(float(np.finfo(t).eps) for t in (parameters.dtype, plan.temperature.dtype))
-        n_blocks = 1 if groups is None else size
-        return cls(program, parameters, counts, block, n_blocks, cost is not None, eps)
-
-    def by_block(self, x: np.ndarray) -> np.ndarray:
-        """Sums one number for each situation."""
-        return np.bincount(self.block, x, self.n_blocks)
-
-    def gram(
-        self, vectors: np.ndarray, weight: np.ndarray, block: np.ndarray | None = None
-    ) -> np.ndarray:
-        """`Σ weight · v vᵀ` in each block, for vectors `[R, m, n]` and weights `[R, m]`."""
-        weighted = vectors * weight[..., None]
-        if self.n_blocks == 1:
-            return np.tensordot(weighted, vectors, ((0, 1), (0, 1)))[None]
-        block = self.block if block is None else block
-        return np.bincount(block, (weighted * vectors).sum((1, 2)), self.n_blocks)[:, None, None]
-
-    def plan(self, x: np.ndarray) -> Plan:
-        """The plan at `x`."""
-        return _plan(self.program, self.parameters.rounded(x))
-
-    def traceable(self) -> Callable[[Array], tuple[Array, Any]]:
-        """The loss as a callable pytree, whose first result is the total."""
-        return Partial(_loss, self.program, self.counts.where, self.counts.times)
-
-    def slope(self, x: np.ndarray) -> Point:
-        """The loss and its gradient."""
-        return self._point(
-            x, *jax.tree.map(fetched, _slope(self.traceable(), self.parameters.rounded(x)))
-        )
-
-    def gradient_for(self, x: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """`[n]`: the gradient if the counts were `times`, which may be negative."""
-        loss = Partial(_loss, self.program, self.counts.where, times)
-        return fetched(_slope(loss, self.parameters.rounded(x))[0]).astype(float)
-
-    def curvature(self, x: np.ndarray) -> Point:
-        """The loss with its first and second derivatives."""
-        n, vector = x.shape[1], self.parameters.rounded(x)
-        n_bytes = 8 * n * (4 * n + 3 * self.counts.times.size)
-        require_memory(n_bytes, f"the curvature in {n:,} parameters")
-        seeds = np.tile(np.eye(n, dtype=vector.dtype), len(x))
-        results, tangents = jax.tree.map(fetched, _curvature(self.traceable(), vector, seeds))
-        hessian, scores, value_jacobian = (tangent.astype(float) for tangent in tangents)
-        point, hessian = self._point(x, *results), hessian.reshape(-1, n, n)
-        scores = np.where(np.isfinite(point.log_policy)[..., None], scores, 0)
-        sound = np.isfinite(hessian).all((1, 2)) & (
-            self.by_block(~np.isfinite(scores).all((1, 2))) == 0
-        )
-        return point._replace(
-            loss=np.where(sound, point.loss, np.inf),
-            hessian=(np.nan_to_num(hessian) / 2) + (np.nan_to_num(hessian.mT) / 2),
-            scores=scores,
-            value_jacobian=value_jacobian,
-        )
-
-    def _point(self, x: np.ndarray, gradient: Any, log_policy: Any, _: Any, cost: Any) -> Point:
-        # Summed here, in float64, so that float32 can still compare two nearby points.
-        times, log_policy, cost = self.counts.times, log_policy.astype(float), float(cost or 0)
-        terms = times * np.where(times > 0, log_policy, 0)
-        log_likelihood = self.by_block(terms.sum(1))
-        loss, gradient = cost - log_likelihood, gradient.astype(float).reshape(x.shape)
-        loss = np.where(np.isfinite(loss) & np.isfinite(gradient).all(1), loss, np.inf)
+    def rounded(self, x: np.ndarray) -> np.ndarray:
+        """`x` in the vector's own precision."""
         with np.errstate(over="ignore"):
-            noise = (
-                16 * self.eps * (np.sqrt(self.by_block(((times - terms) ** 2).sum(1))) + abs(cost))
-            )
-        x = self.parameters.rounded(x).astype(float).reshape(x.shape)
-        return Point(x, loss, noise, gradient, log_likelihood, log_policy)
+            return x.astype(self.dtype)
+
+    def at(self, x: np.ndarray) -> Point:
+        """The loss and its gradient."""
+        return self._point(x, *self._run(x, self.sample.count, np.zeros((0, x.size)))[0])
+
+    def gradient_for(self, x: np.ndarray, count: np.ndarray) -> np.ndarray:
+        """`[B, n]`: the data's gradient if the counts were these, which may be negative."""
+        return self._run(x, count, np.zeros((0, x.size)))[0][1].reshape(x.shape)
+
+    def along(self, x: np.ndarray, directions: np.ndarray) -> tuple[Point, Derivatives]:
+        """Also the derivatives along `directions [B, n, m]`. Blocks move at the same time."""
+        count, seeds = self.sample.count, directions.reshape(x.size, -1).T
+        runs = [
+            self._run(x, count, seeds[first : first + _DIRECTIONS])
+            for first in range(0, len(seeds), _DIRECTIONS)
+        ]
+        scores, data, prior = (np.concatenate([run[1][i] for run in runs]).T for i in range(3))
+        scores = np.where(count[:, None] > 0, scores, 0)
+        slopes = Derivatives(scores, *(y.reshape(directions.shape) for y in (data, prior)))
+        return self._point(x, *runs[0][0]), slopes
+
+    def traceable(self) -> Callable[[Array], Array]:
+        """The total loss, as a callable pytree."""
+        return jax.tree_util.Partial(_loss, self.terms, self.penalty, self.sample.count)
+
+    def _run(self, x: np.ndarray, count: np.ndarray, seeds: np.ndarray) -> tuple[list, list]:
+        spare = np.zeros((min(x.shape[1], _DIRECTIONS) - len(seeds), x.size))
+        given = map(self.rounded, (count, x.ravel(), np.concatenate([seeds, spare])))
+        results, slopes = _evaluate(self.terms, self.penalty, *given, len(seeds))
+        wanted = [fetched(y)[: len(seeds)].astype(float) for y in slopes] if len(seeds) else []
+        return [fetched(y).astype(float) for y in results], wanted
+
+    def _point(self, x: np.ndarray, terms: Any, slope: Any, cost_slope: Any, cost: Any) -> Point:
+        # Summed here, in float64, so that float32 can still compare two nearby points.
+        count, by_block = self.sample.count, self.sample.by_block
+        terms, slope = np.where(count > 0, terms, 0), slope.reshape(x.shape)
+        with np.errstate(over="ignore", invalid="ignore"):
+            log_likelihood = by_block(count * terms)
+            loss, gradient = cost - log_likelihood, slope + cost_slope.reshape(x.shape)
+            size = np.sqrt(by_block((count * (1 + np.abs(terms))) ** 2)) + np.abs(cost)
+        loss = np.where(np.isfinite(loss) & np.isfinite(gradient).all(1), loss, np.inf)
+        x = self.rounded(x).astype(float)
+        return Point(x, loss, 16 * self.eps * size, log_likelihood, gradient, slope, terms)
+
+
+def _loss(terms: Callable, penalty: Callable | None, count: Array, vector: Array) -> Array:
+    total = -(count * jnp.where(count > 0, everywhere(terms(vector)), 0)).sum()
+    return total if penalty is None else total + penalty(vector).sum()
 
 
 @jax.jit
-def _plan(program: Program, vector: Array) -> Plan:
-    return program(vector)[0]
+def _evaluate(
+    terms: Callable, penalty: Callable | None, count: Array, vector: Array, seeds: Array, used: int
+) -> tuple:
+    """The terms, both gradients and the penalty, and the first three along each seed in use."""
 
+    def pulled_back(function: Callable, weight: Any, vector: Array) -> tuple[Array, Array]:
+        value, pull = jax.vjp(lambda vector: everywhere(function(vector)), vector)
+        return value, pull(jnp.broadcast_to(weight, value.shape).astype(value.dtype))[0]
 
-def _loss(program: Program, where: dict, times: Array, vector: Array) -> tuple[Array, tuple]:
-    plan, cost = program(vector)
-    log_policy = log_policy_in(plan, where)
-    temperature = jax.lax.stop_gradient(
-        jnp.broadcast_to(everywhere(plan.temperature), plan.batch_shape)
-    )
-    message = plan.solution.relative
-    if plan.solution.level is not None and plan.options.exit_probability is not None:
-        # What all states share enters a score only by the part that each step discounts away.
-        message += everywhere(plan.options.exit_probability)[..., None] * plan.solution.level
-    message = at_situations(message[..., None], where)[:, 0]
-    message /= temperature[where["task"]] if "task" in where else temperature
-    total = -weighted_total(log_policy, times)
-    return total if cost is None else total + cost, (log_policy, message, cost)
+    def first_order(vector: Array) -> tuple:
+        cost, cost_slope = pulled_back(penalty or (lambda x: jnp.zeros(1, x.dtype)), 1, vector)
+        return (*pulled_back(terms, -count, vector), cost_slope), cost
 
-
-@jax.jit
-def _slope(loss: Callable, vector: Array) -> tuple:
-    gradient, rest = jax.grad(loss, has_aux=True)(vector)
-    return gradient, *rest
-
-
-@jax.jit
-def _curvature(loss: Callable, vector: Array, seeds: Array) -> tuple:
-    def slope(vector: Array) -> tuple:
-        results = _slope(loss, vector)
-        return results[:3], results
+    results, along, cost = jax.linearize(first_order, vector, has_aux=True)
 
     # One direction at a time: side by side they need more memory, and run no faster.
-    _, along, results = jax.linearize(slope, vector, has_aux=True)
-    return results, jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), jax.lax.map(along, seeds))
+    def fill(i: Array, tables: tuple) -> tuple:
+        return jax.tree.map(lambda table, row: table.at[i].set(row), tables, along(seeds[i]))
+
+    blank = jax.tree.map(lambda x: jnp.zeros((len(seeds), *x.shape), x.dtype), results)
+    return (*results, cost), jax.lax.fori_loop(0, used, fill, blank)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ..model import checks
+from ..numerics.unstable import is_traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,23 +19,20 @@ class Parameters:
     shaped: Callable[[Any], Any]
     """Turns any vector of one number a parameter into a pytree of JAX arrays."""
     dtype: np.dtype
+    size: int
     names: tuple[str, ...]
-    positive: bool
-    """Whether the vector holds the parameters' logs."""
+    """One for each number in the pytree, and then for any more that a fit reports."""
 
     @classmethod
-    def of(
-        cls, init: Any, names: Sequence[str] | None, label: str, positive: bool = False
-    ) -> tuple[Self, np.ndarray]:
+    def of(cls, init: Any, names: Sequence[str] | None, label: str) -> tuple[Self, np.ndarray]:
         """The conversion, and `init` as a vector. `label` names a parameter that has no key."""
+        require_known(init)
         paths, tree = jax.tree.flatten_with_path(init)
         found, leaves = [], []
         for path, leaf in paths:
             name = jax.tree_util.keystr(path, simple=True, separator=".")
             name = name if name and not name[0].isdigit() else label + jax.tree_util.keystr(path)
             leaf = checks.as_array(name, leaf)
-            if not checks.is_known(leaf):
-                raise ValueError("a fit steers from the host, so it cannot run under jit or vmap")
             checks.require(f"the start of {name}", leaf, checks.FINITE, ["index"] * leaf.ndim)
             found += [name + (str(list(i)) if i else "") for i in np.ndindex(leaf.shape)]
             leaves.append(np.asarray(leaf, np.float64))
@@ -47,21 +44,18 @@ class Parameters:
         dtype = checks.float_type(*(leaf for _, leaf in paths))
         zeros = [np.zeros(leaf.shape, dtype) for leaf in leaves]
         _, shaped = ravel_pytree(jax.tree.unflatten(tree, zeros))
-        # `ravel_pytree` would round the start to float32, and its log must be taken first.
+        # `ravel_pytree` would round the start to float32 before it is put in other coordinates.
         vector = np.concatenate([leaf.ravel() for leaf in leaves])
-        converter = cls(shaped, dtype, tuple(map(str, names)), positive)
-        return converter, np.log(vector) if positive else vector
-
-    def values(self, vector: Any) -> Any:
-        """The parameters, still as one vector."""
-        exp = np.exp if isinstance(vector, np.ndarray) else jnp.exp
-        return exp(vector) if self.positive else vector
-
-    def rounded(self, x: np.ndarray) -> np.ndarray:
-        """The vector in the parameters' own precision."""
-        with np.errstate(over="ignore"):
-            return x.ravel().astype(self.dtype)
+        return cls(shaped, dtype, len(vector), tuple(map(str, names))), vector
 
     def on_device(self, x: np.ndarray) -> Any:
-        """A vector from the host as the user's pytree."""
-        return self.shaped(self.rounded(x))
+        """A vector from the host as the user's pytree. Leading axes come first in each leaf."""
+        with np.errstate(over="ignore"):
+            rounded = x.astype(self.dtype)
+        return (jax.vmap(self.shaped) if x.ndim > 1 else self.shaped)(rounded)
+
+
+def require_known(inputs: Any) -> None:
+    """Raises `ValueError` if any input of a fit is traced."""
+    if is_traced(inputs):
+        raise ValueError("a fit steers from the host, so it cannot run under jit or vmap")

@@ -1,49 +1,33 @@
 """How much each parameter moves the likelihood, from a few gradients and no Hessian."""
 
-from typing import NamedTuple, Self
-
 import numpy as np
 
-from .objective import Objective, Point
+from .objective import Objective
 
 _PROBES = 8
+RESCALED = 1.37
+"""Derivatives are linear, so only their rounding differs if a seed is scaled by this and back."""
 
 
-class Sensitivity(NamedTuple):
-    """Estimates `[n]` of diagonals, right to a small factor. 0 is no effect beyond rounding."""
+def sensitivity(objective: Objective, x: np.ndarray) -> np.ndarray:
+    """`[n]`: the diagonal of the information, right to a small factor, for a fit of one block.
 
-    behaviour: np.ndarray
-    """Of the metric in which every action counts, however unlikely."""
-    penalty: np.ndarray
-    """Of the penalty's Hessian."""
-
-    @classmethod
-    def at(cls, objective: Objective, point: Point) -> Self:
-        """For a fit of one block."""
-        behaviour = squared_scores(objective, point, 1 / (1 - point.log_policy) ** 2)
-        if not objective.penalised:
-            return cls(behaviour, np.zeros_like(behaviour))
-        signs = np.random.default_rng(0).choice([-1, 1], point.x.shape)
-        step, nothing = 0.01 * (1 + np.abs(point.x)) * signs, 0 * objective.counts.times
-        before, after = (objective.gradient_for(x, nothing) for x in (point.x, point.x + step))
-        return cls(behaviour, np.nan_to_num(np.abs((after - before) / step[0]), posinf=0))
-
-    @property
-    def inverse(self) -> np.ndarray:
-        """A guess at the inverse Hessian's diagonal, which makes steps independent of units."""
-        both = self.behaviour + self.penalty
-        return 1 / np.where(both > 0, both, both.max() or 1)
+    It is `Σ count · score²` by Hutchinson's random probes, plus the penalty's curvature. Where a
+    parameter's scores are all rounding, it is the size of the numbers that cancelled in them.
+    """
+    rng, root = np.random.default_rng(0), np.sqrt(objective.sample.count)
+    probes = root * rng.standard_normal((_PROBES, len(root)))
+    sums = np.array([objective.gradient_for(x, probe)[0] for probe in probes])
+    again = np.array([objective.gradient_for(x, RESCALED * probe)[0] for probe in probes[:2]])
+    size, noise = (sums**2).mean(0), ((again / RESCALED - sums[:2]) ** 2).mean(0)
+    size = np.where(size > 1e4 * noise, size, noise / objective.eps**2)
+    if objective.penalty is not None:
+        signs = rng.choice([-1.0, 1.0], (*x.shape, 1))
+        size += np.abs(objective.along(x, signs)[1].prior).ravel()
+    return np.nan_to_num(size, posinf=0)
 
 
-def squared_scores(objective: Objective, point: Point, weight: np.ndarray) -> np.ndarray:
-    """`Σ visits · weight · score²` for each parameter, by Hutchinson's random signs."""
-    root = np.sqrt(objective.counts.times.sum(1, keepdims=True) * np.nan_to_num(weight))
-    probes = root * np.random.default_rng(0).choice([-1, 1], (_PROBES, *root.shape))
-    # Large enough that the penalty's gradient does not swallow the result.
-    gain = 2.0**20
-    base = objective.gradient_for(point.x, 0 * root)
-    sums = np.array([objective.gradient_for(point.x, gain * p) - base for p in probes]) / gain
-    # Rounding shows as a gradient that is not in proportion to the counts.
-    noise = (objective.gradient_for(point.x, 3 * gain * probes[0]) - base) / (3 * gain) - sums[0]
-    squares = (sums**2).mean(0)
-    return np.where(squares > (100 * noise) ** 2, squares, 0)
+def filled(size: np.ndarray) -> np.ndarray:
+    """With the largest size along the last axis, or 1, in place of each 0."""
+    largest = size.max(-1, keepdims=True)
+    return np.where(size > 0, size, np.where(largest > 0, largest, 1))

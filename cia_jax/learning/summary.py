@@ -2,8 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MOST_TERMS = 12
 
@@ -24,6 +28,20 @@ class Summary:
     n_choices: float
     notes: tuple[str, ...]
     """Whatever makes the figures less than they seem."""
+    observed: str = "choices"
+    """What `n_choices` counts."""
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The table, with a row for each parameter. Its `attrs` hold the other fields."""
+        import pandas as pd
+
+        fields = dataclasses.asdict(self)
+        columns = {
+            name: fields.pop(name) for name in ("estimate", "standard_error", "lower", "upper")
+        }
+        frame = pd.DataFrame(columns, pd.Index(fields.pop("names"), name="parameter"))
+        frame.attrs = fields
+        return frame
 
     def __repr__(self) -> str:
         width = max(map(len, ("parameter", *self.names)))
@@ -34,8 +52,8 @@ class Summary:
         lines = ["parameter".ljust(width) + "".join(f"{title:>14}" for title in titles)]
         lines += [name.ljust(width) + "".join(f"{x:>14.6g}" for x in row) for name, *row in rows]
         lines.append(
-            f"log-likelihood {self.log_likelihood:.6f} over {self.n_choices:,.10g} choices;"
-            f" {self.kind} standard errors"
+            f"log-likelihood {self.log_likelihood:.6f} over {self.n_choices:,.10g}"
+            f" {self.observed}; {self.kind} standard errors"
         )
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 

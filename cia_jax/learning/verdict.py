@@ -1,18 +1,14 @@
-"""Deciding whether a fit has reached a finite optimum."""
+"""Deciding whether a fit has reached a finite optimum, in the same way at any size."""
 
 import enum
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from .curvature import Curvature
 from .geometry import Geometry
-from .objective import Objective, Point
-from .sensitivity import Sensitivity, squared_scores
-
-# A fit has converged once it is within 1% of a standard error of the optimum.
-NEAR = 1e-4
-# With less than this share of its effect on likely choices, a parameter may be on an asymptote.
-_SATURATED = 1e-3
+from .objective import Objective
 
 
 class Verdict(enum.Enum):
@@ -20,102 +16,93 @@ class Verdict(enum.Enum):
 
     CONVERGED = "converged"
     UNBOUNDED = "the estimate has no finite optimum: the likelihood keeps rising along"
-    SADDLE = "it stopped at a saddle point: start from other parameters"
+    SADDLE = "it stopped at a saddle point or on a plateau: start from other parameters"
     EDGE = "the likelihood rises up to the edge of the parameters that have a finite solution"
+    IMPRECISE = (
+        "there is too little precision for parameters whose effects nearly cancel: use float64, or"
+        " centre and scale what they multiply"
+    )
     STALLED = (
-        "no step improves the fit, yet the gradient is not zero: try float64, and keep the model"
-        " and the penalty smooth"
+        "no step improves the fit, yet the gradient is not zero: try the precision of float64, and"
+        " keep the model and the penalty smooth"
+    )
+    UNCONFIRMED = (
+        "the gradient is small, but the parameters are too many and too loosely held to show that"
+        " this is an optimum: add a penalty, or strengthen it"
     )
     OUT_OF_ITERATIONS = "it ran out of iterations before reaching the optimum"
 
 
-class Ending(NamedTuple):
+class Stop(NamedTuple):
     """Where an optimiser stopped."""
 
-    point: Point
+    found: Curvature
+    shape: Geometry
+    reasons: list[Verdict]
+    """What to say of each block if it is not at an optimum."""
+
+
+class Ending(NamedTuple):
+    """Where an optimiser stopped, and what that place is."""
+
+    found: Curvature
     verdicts: list[Verdict]
     escape: np.ndarray
-    """`[B, n]`: for an unbounded block, the direction in which it runs off."""
+    """`[B, n]`: for an unbounded block, the direction in which it runs off, and else zeros."""
 
 
-def nats(objective: Objective) -> np.ndarray:
-    """`[B]`: what one choice adds to the loss. It is 1 unless the weights are fractions."""
-    times = objective.counts.times
-    cells = np.maximum(objective.by_block((times > 0).sum(1)), 1)
-    return np.minimum(1, objective.by_block(times.sum(1)) / cells)
+def judge(objective: Objective, stop: Stop, start: np.ndarray) -> Ending:
+    """Examines the end of a search."""
+    (found, shape, reasons), near, total = stop, objective.near, objective.sample.total
+    point = found.point
+    arrived = found.sound & (shape.decrement(point.gradient) <= near)
+    stopped = arrived | np.array([reason is Verdict.STALLED for reason in reasons])
+    saddle = shape.curvature.min(1) < -1e-3 * total
+    # What it costs merely to round the parameters to their type.
+    rounding = total * ((objective.eps * point.x * found.scale) ** 2).sum(1) / 12
 
-
-def near(objective: Objective) -> np.ndarray:
-    """`[B]`: the decrement that counts as converged, allowing for rounding in huge counts."""
-    total = objective.by_block(objective.counts.times.sum(1))
-    return np.maximum(NEAR * nats(objective), total * (30 * objective.eps) ** 2)
-
-
-def judge(
-    objective: Objective, point: Point, stride: np.ndarray, otherwise: list[Verdict]
-) -> Ending:
-    """Examines the end of a search. `stride` is each block's last step that gained much."""
-    assert point.hessian is not None and point.scores is not None
-    shape, unit = Geometry.at(objective, point), nats(objective)
-    arrived = shape.decrement(point.gradient) <= near(objective)
-
-    # On an asymptote the gradient vanishes too. It shows as an axis along which behaviour changes
-    # at no cost, or as a loss that is no higher far beyond the last stride.
-    loose = (np.abs(shape.curvature) < 5 * NEAR * unit[:, None]) & shape.axes.any(1)
-    if objective.penalised:
-        loose &= ~shape.flat.any((1, 2))[:, None]
-    weakest = np.take_along_axis(shape.axes, loose.argmax(1)[:, None, None], 2)[..., 0]
-    heading = np.where(stride.any(1, keepdims=True), stride, point.x) * shape.scale**2
-    weakest *= np.where((weakest * heading).sum(1, keepdims=True) < 0, -1, 1)
-    # Newton's step vanishes at an optimum. On an asymptote it makes some choice e times rarer.
-    onward = shape.step(point.gradient, np.ones(len(stride)))[0]
-    rarer = np.abs(np.einsum("ran,rn->ra", point.scores, onward[objective.block])).max(1) > 0.3
-    stride = np.where(objective.by_block(rarer)[:, None] > 0, onward, stride)
-    # Once a probability rounds to 1 there is no step, and only the scores show the way.
-    visits = objective.counts.times.sum(1, keepdims=True)
-    information, behaviour = (
-        np.diagonal(objective.gram(point.scores, visits * weight), 0, 1, 2)
-        for weight in (np.exp(point.log_policy), 1 / (1 - point.log_policy) ** 2)
-    )
-    saturated = point.x * (information < _SATURATED * behaviour)
-    stride = np.where(stride.any(1, keepdims=True), stride, saturated)
-    endless = arrived & stride.any(1)
-    if endless.any():
-        beyond = objective.curvature(point.x + 20 * stride * endless[:, None])
-        endless &= -beyond.log_likelihood <= -point.log_likelihood + point.noise + NEAR * unit
-        endless &= (
-            beyond.loss <= point.loss + point.noise + NEAR * unit if objective.penalised else True
-        )
-
-    bends = np.linalg.eigvalsh(point.hessian / shape.scale[:, None] / shape.scale[..., None])
-    saddle = bends[:, 0] < -np.maximum(1e-2 * np.abs(bends).max(1), 0.1 * unit)
+    # On an asymptote the gradient vanishes too. Far along it the loss is no higher, and far back
+    # it is. That tells it from a flat direction, and from a true optimum.
+    escape, slack = np.zeros_like(point.x), point.noise + near / 10
+    for way in _ways_out(objective, stop, start):
+        way = way * (stopped & ~escape.any(1))[:, None]
+        if way.any():
+            ahead, behind = (objective.at(point.x + t * way).loss - point.loss for t in (1, -0.9))
+            endless = (ahead <= slack) & (behind > slack + near) & (behind < np.inf)
+            escape = np.where(endless[:, None], way, escape)
+            saddle |= behind < -slack - 10 * near
 
     def verdict(block: int) -> Verdict:
-        if not arrived[block]:
-            return otherwise[block]
-        if endless[block] or loose[block].any():
+        if escape[block].any():
             return Verdict.UNBOUNDED
-        return Verdict.SADDLE if saddle[block] else Verdict.CONVERGED
+        if rounding[block] > 100 * near[block]:
+            return Verdict.IMPRECISE
+        if not arrived[block]:
+            return reasons[block]
+        if saddle[block]:
+            return Verdict.SADDLE
+        return Verdict.CONVERGED if found.complete else Verdict.UNCONFIRMED
 
-    escape = np.where(loose.any(1, keepdims=True), weakest, stride)
-    return Ending(point, list(map(verdict, range(objective.n_blocks))), escape)
+    return Ending(found, list(map(verdict, range(len(near)))), escape)
 
 
-def judge_by_gradients(
-    objective: Objective, point: Point, stride: np.ndarray, settled: bool
-) -> Ending:
-    """`judge` for too many parameters for a Hessian. It looks along each parameter alone."""
-    moves, unit = Sensitivity.at(objective, point), nats(objective)[0]
-    information = squared_scores(objective, point, np.exp(point.log_policy)) + moves.penalty
-    # A parameter that only moves choices which never happen is tried further along its way.
-    onward = np.where(stride != 0, stride, point.x) * (information < _SATURATED * moves.behaviour)
-    if settled and onward.any():
-        rise = objective.slope(point.x + onward).loss - point.loss
-        if rise <= point.noise + NEAR * unit:
-            return Ending(point, [Verdict.UNBOUNDED], onward)
-    # No finite parameters make every choice certain.
-    if not objective.penalised and point.loss[0] < 1e-2 * unit:
-        return Ending(point, [Verdict.UNBOUNDED], stride)
-    if not moves.behaviour.any():
-        return Ending(point, [Verdict.SADDLE], stride)
-    return Ending(point, [Verdict.CONVERGED if settled else Verdict.OUT_OF_ITERATIONS], stride)
+def _ways_out(objective: Objective, stop: Stop, start: np.ndarray) -> Iterator[np.ndarray]:
+    """Long steps `[B, n]` along which the estimate may be running off.
+
+    As a choice becomes certain, its score and its curvature both fall as `exp(−w)`, and so the
+    squared score falls far below the curvature. At a true optimum they are about equal. The steps
+    lie in the directions that are *quiet* in this way, flat ones included.
+    """
+    (found, shape, _), total = stop, objective.sample.total[:, None]
+    bends, turn = np.linalg.eigh(found.hessian)
+    root = np.sqrt(1e-2 * np.abs(bends) + total * max(100 * objective.eps, 1e-7))[:, None]
+    information = objective.sample.outer_product(found.scores) + found.prior
+    loudness, axes = np.linalg.eigh((turn / root).mT @ information @ (turn / root))
+    quiet = axes * (loudness < 1)[:, None]
+    if not quiet.any():
+        return
+    x, gradient = found.point.x, found.point.gradient
+    onward = shape.in_parameters(shape.step(gradient, np.full(len(x), np.inf))[0])
+    for way in (20 * onward, x - start, x):
+        inside = (way * found.scale**2)[:, None] @ found.basis @ (turn * root) @ quiet
+        yield (found.basis @ ((turn / root) @ quiet @ inside.mT))[..., 0]

@@ -168,36 +168,45 @@ def whole_q(at: Stage | Stationary) -> Actions:
     return where(at.plain.terminal, -jnp.inf, at.q + at.offset)
 
 
-def log_policy_at(plan: Plan, state: Array, step: Array | None, member: Array | None) -> Array:
+def log_policy_at(
+    plan: Plan, state: Array, step: Array | None, member: Array | None, action: Array | None = None
+) -> Array:
     """Rows `[..., R, A]` of `plan.log_policy`, worked out there alone if that is quicker.
 
     Indices are `[R]`. `member` indexes the plan's one batch axis, and without it each member gets
-    all of the rows.
+    all of the rows. With `action`, the result is that entry of each row.
     """
-    members, storage = math.prod(plan.batch_shape), plan.mdp.storage
+    mapped = len(plan.batch_shape) > plan.batch_rank
+    if mapped and member is None:
+        return jax.vmap(lambda plan: log_policy_at(plan, state, step, None, action))(plan)
+    members = math.prod(plan.batch_shape)
     n_rows, n_tables = (
         len(state) * (members if member is None else 1),
         members * (plan.horizon or 1),
     )
-    if len(plan.batch_shape) > plan.batch_rank or not rows_pay(storage, n_rows, n_tables):
-        index = (x for x in (member, step, state) if x is not None)
-        return everywhere(plan.log_policy)[..., *index, :]
+    if mapped or not rows_pay(plan.mdp.storage, n_rows, n_tables):
+        index = [x for x in (member, step, state) if x is not None]
+        return everywhere(plan.log_policy)[..., *index, slice(None) if action is None else action]
 
-    def rows(problem: Problem, solution: Solution, lane: Array, state: Array, step: Any) -> Array:
-        log_policy = stage_of(problem.at_rows(lane, state), solution, step).policy.log
-        return nan_unless((solution.status == Status.CONVERGED)[lane], log_policy.joined()[:, 0].T)
+    def rows(problem: Problem, solution: Solution, lane: Array, index: tuple) -> Array:
+        state, step, action = index
+        logs = stage_of(problem.at_rows(lane, state), solution, step).policy.log.joined()[:, 0]
+        if action is not None:
+            logs = jnp.where(jnp.arange(len(logs))[:, None] == action, logs, 0).sum(0)
+        return nan_unless((solution.status == Status.CONVERGED)[lane], logs.T)
 
     def in_every_lane(problem: Problem, solution: Solution) -> Array:
         lane = jnp.arange(problem.n_lanes, dtype=jnp.int32).repeat(len(state))
-        states, steps = jax.tree.map(lambda x: jnp.tile(x, problem.n_lanes), (state, step))
-        return rows(problem, solution, lane, states, steps).reshape(problem.n_lanes, len(state), -1)
+        index = jax.tree.map(lambda x: jnp.tile(x, problem.n_lanes), (state, step, action))
+        found = rows(problem, solution, lane, index)
+        return found.reshape(problem.n_lanes, len(state), *found.shape[1:])
 
     if member is None:
         return over_members(in_every_lane, plan)
     problem, solution = jax.tree.map(
         everywhere, (Problem.of(plan.mdp, plan.options), plan.solution)
     )
-    return rows(problem, solution, member, state, step)
+    return rows(problem, solution, member, (state, step, action))
 
 
 def start_distribution(problem: Problem, solution: Solution) -> tuple[Array, Array]:

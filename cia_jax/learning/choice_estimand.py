@@ -1,0 +1,97 @@
+"""The likelihood of choices under a plan, as something to estimate."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from ..numerics.programs import Program
+from ..planning.errors import raise_on_failure
+from ..planning.plan import Plan, require_plan
+from ..planning.solution import ConvergenceError, Status
+from .coordinates import Coordinates
+from .counts import Counts, counts_for
+from .demonstrations import Demonstrations
+from .estimand import Estimand, narrowest, traced
+from .likelihood import scored
+from .objective import Objective, Point
+from .parameters import Parameters, require_known
+from .sample import Clustered, Sample
+
+
+@dataclasses.dataclass(frozen=True)
+class ChoiceEstimand(Estimand):
+    """Its terms are the log-probabilities of the distinct choices."""
+
+    counts: Counts
+    model: Program
+    """From the vector to the plan that scores them."""
+    reported: Callable[[np.ndarray], Plan] | None = None
+    """From the reported numbers to the plan that users get, if that is another."""
+
+    @classmethod
+    def of(
+        cls,
+        model: Callable[[Array], Plan],
+        penalty: Program | None,
+        parameters: Parameters,
+        coordinates: Coordinates,
+        demos: Demonstrations,
+        groups: np.ndarray | None = None,
+    ) -> "ChoiceEstimand":
+        """`groups` gives the one parameter on which each task depends, if that is so."""
+        require_known(demos)
+        size, dtype = parameters.size, parameters.dtype
+        program, plan = traced(model, size, dtype)
+        counts = counts_for(require_plan(plan), demos).padded()
+        if plan.batch_shape and demos.task is None:
+            raise ValueError(
+                f"the plan has batch shape {plan.batch_shape}, so each choice needs a task to say"
+                " which member made it"
+            )
+        rows = None
+        if demos.episode is not None:
+            rows = Clustered(counts.choice, demos.counted, np.asarray(demos.episode))
+        sample = Sample.of(counts.times, rows)
+        if groups is not None:
+            sample = Sample(counts.times, groups[counts.index["task"]], size, rows)
+        terms: Any = Partial(_terms, program, jax.device_put(counts.index))
+        precision = narrowest(dtype, plan.temperature.dtype)
+        objective = Objective(terms, penalty, sample, dtype, precision)
+        return cls(objective, parameters, coordinates, counts, program)
+
+    @property
+    def observations(self) -> tuple[float, str]:
+        return float(self.counts.times.sum()), "choices"
+
+    def plan(self, x: np.ndarray) -> Plan:
+        if self.reported is not None:
+            return self.reported(self.coordinates.values(x).ravel())
+        return _plan(self.model, self.objective.rounded(x.ravel()))
+
+    def require_possible(self, point: Point) -> None:
+        if (impossible := point.terms == -np.inf).any():
+            self.counts.require_allowed(self.plan(point.x))
+            why = "which has probability 0: a fit needs a temperature above 0"
+            self.counts.require_possible(impossible, why)
+
+    def why_infeasible(self, point: Point) -> tuple[str, Status]:
+        plan = self.plan(point.x)
+        try:
+            raise_on_failure(plan.mdp, plan.options, plan.status, plan.error_bound)
+        except ConvergenceError as error:
+            return f"At init: {error}", error.status
+        return super().why_infeasible(point)
+
+
+def _terms(model: Program, index: dict[str, Array], vector: Array) -> Array:
+    return scored(model(vector), index)
+
+
+@jax.jit
+def _plan(model: Program, vector: Array) -> Plan:
+    return model(vector)

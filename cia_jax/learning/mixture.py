@@ -1,0 +1,202 @@
+"""Finite mixtures: each episode is of one of K unobserved types, each with its own weights."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from ..numerics.devices import fetched
+from .choice_estimand import ChoiceEstimand
+from .coordinates import Coordinates, Types
+from .estimand import traced_penalty
+from .fit import Fit
+from .likelihood import episode_totals
+from .newton import newton
+from .objective import Objective, Point
+from .padding import padded, padded_length
+from .parameters import Parameters
+from .sample import Sample
+from .search import search
+from .settings import Settings
+from .uncertainty import Uncertainty
+from .verdict import Ending
+
+# The starts only have to find the highest hill, and the best of them then climbs it.
+_START_ITERATIONS = 300
+# A type is empty with fewer episodes than this, and two coincide if merging them loses fewer nats.
+_NEGLIGIBLE = 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """K copies of a pooled model. Its vector holds each type's own, and then K − 1 log-odds."""
+
+    pooled: ChoiceEstimand
+    matrix: np.ndarray
+    """`[F, F]`: from the pooled vector to the weights."""
+    n_types: int
+    penalty: Any
+    """The user's, of the weights `[K, F]`."""
+
+    def fit(
+        self, starts: Iterator[np.ndarray], guess: np.ndarray | None, count: int, settings: Settings
+    ) -> Fit:
+        """Fits one type, then all from `count` starts around it, and finishes the best.
+
+        `starts` are for the one type. `guess [K, F]`, if given, is the first start for all.
+        """
+        if self.pooled.counts.demos.episode is None:
+            raise ValueError("types belong to episodes, so the choices need an episode column")
+        count = count if self.n_types > 1 else 1
+        with settings.history() as history:
+
+            def report(point: Point) -> None:
+                history(point.log_likelihood.max())
+
+            one = search(self.pooled.objective, self.pooled.feasible(starts), report)
+            rivals = self._estimand(count)
+            point = rivals.feasible(self._starts(one, guess, count))
+            point = newton(rivals.objective, point, point.x, _START_ITERATIONS, report).found.point
+            estimand = self._estimand(1)
+            best = estimand.objective.at(point.x[[np.argmin(point.loss)]])
+            optimizer = settings.optimizer_for(lambda x: x)
+            ending = search(estimand.objective, best, report, settings.max_iterations, optimizer)
+        return self._result(estimand, ending, history.log_likelihoods)
+
+    @property
+    def _n_weights(self) -> int:
+        return self.n_types * len(self.matrix)
+
+    def _estimand(self, n_starts: int) -> ChoiceEstimand:
+        """The likelihood of the episodes, from so many starts side by side."""
+        pooled, counts, types = self.pooled.objective, self.pooled.counts, self.n_types
+        labels, rank = np.unique(counts.demos.episode, return_inverse=True)
+        n_rows, n_episodes = padded_length(len(rank)), padded_length(len(labels))
+        rows = [padded(x, n_rows, 0) for x in (counts.choice, counts.demos.counted, rank)]
+        seen = 1.0 * (np.bincount(rank, counts.demos.counted, n_episodes) > 0)
+        shape = n_starts, self._n_weights + types - 1
+        joint = Partial(_Joint(n_starts, types, n_episodes), pooled.terms, *jax.device_put(rows))
+
+        def weights(x: Array) -> Array:
+            own = x[: self._n_weights].reshape(types, -1)
+            return jnp.matmul(own, self.matrix.T.astype(x.dtype), precision="highest")
+
+        objective = dataclasses.replace(
+            pooled,
+            terms=Partial(_marginal, joint),
+            penalty=traced_penalty(self.penalty, weights, shape, pooled.dtype),
+            sample=Sample(
+                np.tile(seen, n_starts), np.arange(n_starts).repeat(n_episodes), n_starts
+            ),
+        )
+        return _TypesEstimand(**vars(self.pooled) | {"objective": objective})
+
+    def _starts(self, one: Ending, guess: np.ndarray | None, count: int) -> Iterator[np.ndarray]:
+        """Types that differ as the episodes' own estimates do, and then by less and less.
+
+        They surround the pooled estimate. Otherwise one would explain every episode better than
+        the others from the outset, and they would stay empty.
+        """
+        objective, centre = self.pooled.objective, one.found.point.x
+        root = Uncertainty(objective, one, Coordinates()).root("sandwich")[0]
+        if one.escape.any():  # Its errors are then far larger than any difference between types.
+            root = np.diag(1 / one.found.scale[0]) / np.sqrt(objective.sample.n_clusters)
+            root = np.minimum(root, 1 / np.sqrt(objective.sample.n_clusters))
+        draws = np.random.default_rng(0).standard_normal((count, self.n_types, len(root)))
+        draws *= np.geomspace(0.3, 1, count)[:, None, None] * np.sqrt(objective.sample.n_clusters)
+        offsets = (draws - draws.mean(1, keepdims=True)) @ root.T
+        if guess is not None:
+            offsets[0] = guess - centre
+        for share in (*0.5 ** np.arange(12), 0):
+            weights = (centre + share * offsets).reshape(count, -1)
+            yield np.pad(weights, ((0, 0), (0, self.n_types - 1)))
+
+    def _result(self, estimand: ChoiceEstimand, ending: Ending, history: list[float]) -> Fit:
+        objective, point, types = estimand.objective, ending.found.point, self.n_types
+        shares = Types(self.matrix, np.arange(types)).values(point.x)[0, -types:]
+        order = np.argsort(-shares, kind="stable")
+        names = [f"{name} of type {k}" for k in range(types) for name in estimand.parameters.names]
+        zeros = np.zeros((types, len(self.matrix)), objective.dtype)
+        parameters = dataclasses.replace(
+            Parameters.of(zeros, None, "weight")[0],
+            names=(*names, *(f"share of type {k}" for k in range(types))),
+        )
+        reported: Any = estimand.reported
+        estimand = dataclasses.replace(
+            estimand,
+            parameters=parameters,
+            coordinates=Types(self.matrix, order),
+            reported=lambda values: reported(values[: zeros.size].reshape(zeros.shape)),
+        )
+        fit = Fit(estimand, ending, history, *self._doubts(objective, point, shares, order))
+        n_episodes = len(np.unique(estimand.counts.demos.episode))
+        membership = fetched(_membership(objective.terms, objective.rounded(point.x[0])))
+        fit.shares = jax.device_put(objective.rounded(shares[order]))
+        fit.membership = jax.device_put(membership[order, :n_episodes].T)
+        return fit
+
+    def _doubts(
+        self, objective: Objective, point: Point, shares: np.ndarray, order: np.ndarray
+    ) -> tuple[list[str], list[str]]:
+        """Failures for types that are empty or coincide, and notes for those that nearly do."""
+        n_episodes, advice = objective.sample.total[0], ": fit fewer types"
+        empty = shares[order] * n_episodes < _NEGLIGIBLE
+        failures, notes = [f"type {k} is empty{advice}" for k in np.flatnonzero(empty)], []
+        # What the Bayesian information criterion charges for one more type.
+        price = (len(self.matrix) + 1) * math.log(n_episodes) / 2
+        for first, second in itertools.combinations(np.flatnonzero(~empty), 2):
+            x, pair = point.x.copy(), order[[first, second]]
+            own = x[0, : self._n_weights].reshape(self.n_types, -1)
+            own[pair] = np.average(own[pair], 0, shares[pair])
+            lost = (point.log_likelihood - objective.at(x).log_likelihood)[0]
+            if lost < _NEGLIGIBLE + point.noise[0]:
+                failures.append(f"types {first} and {second} coincide{advice}")
+            elif lost < price:
+                notes.append(
+                    f"types {first} and {second} nearly coincide: merging them loses {lost:.2g} nats,"
+                    f" and the Bayesian information criterion charges {price:.2g} for a type"
+                )
+        return failures, notes
+
+
+class _TypesEstimand(ChoiceEstimand):
+    """Its terms are episodes. The pooled fit has already shown that every choice is possible."""
+
+    def require_possible(self, point: Point) -> None:
+        pass
+
+
+@dataclasses.dataclass(frozen=True)
+class _Joint:
+    """`[B, K, N]`: the log-probability of each type and episode together, from each start."""
+
+    n_starts: int
+    n_types: int
+    n_episodes: int
+
+    def __call__(
+        self, pooled: Callable, choice: Array, weight: Array, rank: Array, vector: Array
+    ) -> Array:
+        x = vector.reshape(self.n_starts, -1)
+        own, log_odds = jnp.split(x, [x.shape[1] - self.n_types + 1], 1)
+        terms = jax.vmap(pooled)(own.reshape(self.n_starts * self.n_types, -1))
+        episodes = episode_totals(terms[:, choice], weight, rank, self.n_episodes)
+        log_shares = jax.nn.log_softmax(jnp.pad(log_odds, ((0, 0), (1, 0))))
+        return log_shares[..., None] + episodes.reshape(self.n_starts, self.n_types, -1)
+
+
+def _marginal(joint: Callable, vector: Array) -> Array:
+    return jax.nn.logsumexp(joint(vector), 1).ravel()
+
+
+@jax.jit
+def _membership(terms: Partial, vector: Array) -> Array:
+    (joint,) = terms.args
+    return jax.nn.softmax(joint(vector)[0], 0)

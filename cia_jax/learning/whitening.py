@@ -1,0 +1,62 @@
+"""Features on any scale or offset, turned into ones that float32 can fit.
+
+Raw years and their squares differ from a straight line only in their sixth digit. So a fit works
+with combinations of the features that are uncorrelated and of size 1, found here in float64.
+"""
+
+import numpy as np
+
+from ..model.mdp import MDP
+from ..numerics.devices import fetched
+from ..planning.options import Options
+
+# Features whose correlations have no eigenvalue below this are only scaled, which keeps them sparse.
+_INDEPENDENT = 1e-2
+
+
+def whitened(features: np.ndarray, mdp: MDP, options: Options) -> tuple[np.ndarray, np.ndarray]:
+    """New features, and the matrix that takes their weights to those of the given ones.
+
+    Both give the same policy. A combination that is zero, to the rounding of the given type, comes
+    out as exactly zero.
+    """
+    eps = np.finfo(features.dtype if features.dtype.kind == "f" else float).eps
+    given, shape = features.astype(float), features.shape
+    rows = _centred(given, mdp, options).reshape(-1, shape[-1])
+    scale = np.array([_typical(column) for column in rows.T])
+    rows = rows / scale
+    # A few huge entries, as stand in for actions that are never taken, must not hide the others.
+    damping = 1 / np.maximum(np.abs(rows).max(1, keepdims=True) / 8, 1)
+    damped = rows * damping
+    gram = damped.T @ damped
+    length = np.sqrt(np.diagonal(gram))
+    present = np.flatnonzero(length)
+    correlation = (gram / np.outer(*[np.where(length, length, 1)] * 2))[np.ix_(present, present)]
+    rounding = eps * np.linalg.norm(given.reshape(rows.shape) * damping / scale, axis=0)
+    matrix, kept = np.eye(shape[-1]), length > rounding
+    if len(present) and np.linalg.eigvalsh(correlation)[0] < _INDEPENDENT:
+        _, sizes, axes = np.linalg.svd(np.linalg.qr(damped[:, present] / length[present], "r"))
+        sizes, axes = np.pad(sizes, (0, len(present) - len(sizes))), axes.T / length[present, None]
+        kept[present] = real = sizes > rounding[present] @ np.abs(axes) + 1e-14 * sizes[0]
+        matrix[np.ix_(present, present)] = axes * np.sqrt(len(rows)) / np.where(real, sizes, 1)
+        rows = rows @ matrix
+    return (rows * kept).reshape(shape), matrix / scale[:, None]
+
+
+def _typical(column: np.ndarray) -> float:
+    """A power of 2 near the size of the entries that are not 0, so that dividing is exact."""
+    sizes = np.abs(column[column != 0])
+    return 2.0 ** np.round(np.log2(np.median(sizes[:: 1 + len(sizes) // 999]))) if sizes.size else 1
+
+
+def _centred(features: np.ndarray, mdp: MDP, options: Options) -> np.ndarray:
+    """Less any offset that every choice shares, and that so changes no policy."""
+    if options.horizon == 1:
+        least = np.abs(features).argmin(-2, keepdims=True)
+        features = features - np.take_along_axis(features, least, -2)
+    can_end = (x is not None and fetched(x).any() for x in (mdp.terminal, mdp.terminated))
+    if options.horizon != 1 and (options.undiscounted or any(can_end)):
+        return features
+    pairs = features.reshape(*features.shape[:-3], -1, features.shape[-1])
+    middle = np.sort(pairs[..., :: 1 + 2 * (pairs.shape[-2] // 1999), :], -2)
+    return features - middle[..., None, None, middle.shape[-2] // 2, :]
