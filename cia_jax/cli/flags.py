@@ -186,6 +186,15 @@ class FitFlags(Flags):
     learn_temperature: Annotated[
         bool, typer.Option("--learn-temperature", help="Estimate the temperature.")
     ] = False
+    types: Annotated[
+        int | None,
+        typer.Option(
+            metavar="K",
+            min=1,
+            help="Fit a mixture: each episode is of one of K unobserved types, each with its own "
+            "weights for the --features.",
+        ),
+    ] = None
     tasks: Annotated[
         Literal["goals", "subjects"],
         typer.Option(

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..model.memory import require_memory
 from .objective import Derivatives, Objective, Point
-from .sensitivity import RESCALED, filled, sensitivity
+from .sensitivity import RESCALED, filled, scale_since
 from .subspace import krylov_space
 
 # Up to this many parameters, every direction is measured.
@@ -44,9 +44,7 @@ def measured(objective: Objective, point: Point, start: np.ndarray | None = None
     """
     n_blocks, n = point.x.shape
     if start is not None and n > WHOLE_HESSIAN and n_blocks == 1:
-        # A parameter that has run off no longer shows the size that its effect once had.
-        size = np.maximum(sensitivity(objective, start), sensitivity(objective, point.x))
-        scale = np.sqrt(filled(size) / objective.sample.total)[None]
+        scale = scale_since(objective, start, point.x)
         basis, slopes, complete = krylov_space(objective, point, start, scale[0])
     else:
         n_bytes = 8 * n * (12 * point.x.size + 4 * len(point.terms))
@@ -131,7 +129,7 @@ def _is_real(objective: Objective, found: Curvature) -> np.ndarray:
     directions, sample, x = found.basis @ found.principal, objective.sample, found.point.x
     cancelled = np.abs(directions * found.scale[..., None]).sum(1)
     real = found.spread > max(300 * objective.eps, 1e-6) * cancelled
-    faint = ~real & (found.spread > max(objective.eps / 2, 1e-14) * cancelled)
+    faint = ~real & (found.spread > max(2 * objective.eps, 1e-11) * cancelled)
     for axis in np.flatnonzero(faint.any(0)):
         tried = faint[:, axis]
         length = np.divide(0.2, found.spread[:, axis], np.zeros(len(x)), where=tried)[:, None]

@@ -45,11 +45,26 @@ class Geometry(NamedTuple):
         faintest = np.maximum((100 * eps * total) ** 2, 1e-12 * hold.max(1, keepdims=True))
         free = flat & (hold <= faintest)
 
-        hessian *= ~flat[:, None] & ~flat[..., None]
-        size = spread**2 + (bend * ~flat + hold) / total
+        hessian *= ~free[:, None] & ~free[..., None]
+        size = spread**2 + (bend + hold) / total
         units = np.eye(size.shape[1]) * (~free / np.sqrt(np.where(free, 1, size)))[:, None]
         axes, curvature = diagonalised(hessian + prior, units)
         return cls(found.basis, directions @ axes, curvature, directions * flat[:, None], free)
+
+    @classmethod
+    def for_valleys(cls, objective: Objective, found: Curvature) -> Self:
+        """With the lengths of the scaled parameters, and never a negative curvature.
+
+        Off the floor of a curved valley the Hessian is indefinite and no guide. The outer product
+        of the scores then stands in for it, as in the method of Berndt, Hall, Hall and Hausman.
+        """
+        shape, sample = cls.of(objective, found), objective.sample
+        saddle = shape.is_saddle(sample.total)[:, None, None]
+        form = np.where(saddle, sample.outer_product(found.scores), found.hessian) + found.prior
+        free = shape.flat * shape.free[:, None]
+        loose, directions = np.linalg.eigh(free @ free.mT)
+        axes, curvature = diagonalised(form, directions * (loose < 0.5)[:, None])
+        return shape._replace(axes=axes, curvature=curvature)
 
     def along_axes(self, gradient: np.ndarray) -> np.ndarray:
         """The gradient's component on each axis."""
@@ -63,6 +78,10 @@ class Geometry(NamedTuple):
     def bend(self) -> np.ndarray:
         """The curvature made positive, so that a step leads away from a saddle."""
         return np.maximum(np.abs(self.curvature), 1e-50)
+
+    def is_saddle(self, total: np.ndarray) -> np.ndarray:
+        """`[B]`: whether the loss, a sum of so many terms, curves down along some axis."""
+        return self.curvature.min(1) < -1e-3 * total
 
     def decrement(self, gradient: np.ndarray) -> np.ndarray:
         """`[B]`: the squared distance to the optimum, in standard errors."""

@@ -15,6 +15,7 @@ from jax.tree_util import Partial
 from ..numerics.devices import fetched
 from .choice_estimand import ChoiceEstimand
 from .coordinates import Coordinates, Types
+from .curvature import measured
 from .estimand import traced_penalty
 from .fit import Fit
 from .likelihood import episode_totals
@@ -63,7 +64,7 @@ class Mixture:
             one = search(self.pooled.objective, self.pooled.feasible(starts), report)
             rivals = self._estimand(count)
             point = rivals.feasible(self._starts(one, guess, count))
-            point = newton(rivals.objective, point, point.x, _START_ITERATIONS, report).found.point
+            point = newton(rivals.objective, measured(rivals.objective, point), point.x, _START_ITERATIONS, report).found.point
             estimand = self._estimand(1)
             best = estimand.objective.at(point.x[[np.argmin(point.loss)]])
             optimizer = settings.optimizer_for(lambda x: x)

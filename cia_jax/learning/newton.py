@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .curvature import measured
+from .curvature import Curvature, measured
 from .geometry import Geometry
 from .objective import Objective, Point
 from .verdict import Stop, Verdict
@@ -19,38 +19,37 @@ _IDLE_IF_NEAR, _IDLE_IF_STUCK = 3, 30
 
 def newton(
     objective: Objective,
-    point: Point,
+    found: Curvature,
     start: np.ndarray,
     max_iterations: int,
     report: Callable[[Point], None],
 ) -> Stop:
-    """Minimises from a feasible point. Each block has its own region."""
-    sample, near = objective.sample, objective.near
+    """Minimises from a measured point. Each block has its own region."""
+    sample, near, point = objective.sample, objective.near, found.point
     exact = np.maximum(1e-13 * sample.nats, sample.total * objective.eps**2)
     # With few iterations to spend, each is a true Newton step.
     round_length = int(np.clip(max_iterations // 25, 1, 10 + 2 * point.x.shape[1]))
     radius = stride = np.sqrt(1 + sample.mean(np.abs(point.terms)[:, None])[:, 0])
     done, settled, blocked = np.zeros((3, sample.n_blocks), bool)
     idle, best_loss, least = np.zeros(sample.n_blocks), point.loss, np.full(len(done), np.inf)
-    found, left = measured(objective, point, start), max_iterations
+    left, first = max_iterations, found
 
     while True:
         shape = Geometry.of(objective, found)
         decrement = shape.decrement(point.gradient)
         done |= (decrement <= np.where(settled, near, exact)) | (idle >= _IDLE_IF_STUCK)
         done |= ~found.sound
-        if done.all() or not left:
+        # A Hessian that is too large to measure whole earns one round.
+        if done.all() or not left or not (found.complete or found is first):
             break
         active, settled = ~done, decrement <= near
         for _ in range(min(round_length, left)):
             move, expected = shape.step(point.gradient, radius)
             move, left = move * active[:, None], left - 1
             trial = objective.at(point.x + shape.in_parameters(move))
-            gain, length = point.loss - trial.loss, np.linalg.norm(move, axis=1)
-            accepted = active & (gain >= 0.05 * expected - point.noise)
-            quality = np.divide(gain, expected, 0.5 + 0 * length, where=expected > point.noise)
-            radius = np.where(active, _resized(radius, length, accepted, quality), radius)
-            stride = np.where(accepted, length, stride)
+            accepted, new_radius = resized(radius, move, expected, point.loss - trial.loss + point.noise)
+            accepted, radius = accepted & active, np.where(active, new_radius, radius)
+            stride = np.where(accepted, np.linalg.norm(move, axis=1), stride)
             blocked = (trial.loss == np.inf) | (blocked & (expected < decrement / 4))
             change = np.where(accepted[:, None], trial.gradient, point.gradient) - point.gradient
             shape = shape.updated(move * accepted[:, None], change)
@@ -58,7 +57,7 @@ def newton(
             report(point)
 
             decrement = shape.decrement(point.gradient)
-            gained = point.loss < best_loss - point.noise - near / 100
+            gained = point.loss < best_loss - point.noise / 16 - near / 100
             best_loss, closer = np.where(gained, point.loss, best_loss), decrement < least / 4
             least, idle = np.where(closer, decrement, least), (idle + active) * ~(gained | closer)
             resting = decrement <= np.where(idle >= _IDLE_IF_NEAR, near, exact)
@@ -76,13 +75,15 @@ def newton(
     return Stop(found, shape, reasons)
 
 
-def _resized(
-    radius: np.ndarray, length: np.ndarray, accepted: np.ndarray, quality: np.ndarray
-) -> np.ndarray:
-    """The region after a step of this length, which gained this share of what was expected."""
-    radius = np.where(quality > 0.7, np.maximum(radius, 3 * length), radius)
-    radius = np.where(accepted, np.where(quality < 0.2, length / 2, radius), length / 4)
-    return np.maximum(radius, 1e-20)
+def resized(
+    radius: np.ndarray, move: np.ndarray, expected: np.ndarray, gain: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Whether to accept a move that may have gained so much, and the region after it."""
+    length = np.linalg.norm(move, axis=1)
+    accepted = gain >= 0.05 * expected
+    radius = np.where(gain > 0.7 * expected, np.maximum(radius, 3 * length), radius)
+    radius = np.where(accepted, np.where(gain < 0.2 * expected, length / 2, radius), length / 4)
+    return accepted, np.maximum(radius, 1e-20)
 
 
 def _merged(block: np.ndarray, accepted: np.ndarray, new: Point, old: Point) -> Point:

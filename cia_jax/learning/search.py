@@ -7,7 +7,8 @@ from .curvature import measured
 from .geometry import Geometry
 from .newton import newton
 from .objective import Objective, Point
-from .verdict import Ending, Stop, Verdict, judge
+from .valley import follow_valley
+from .verdict import Ending, judge
 
 # With more parameters than this, L-BFGS gets close for less than the Hessians would cost.
 NEWTON_PARAMETERS = 24
@@ -23,16 +24,12 @@ def search(
     """Minimises the objective, and judges where that ends."""
     start, (n_blocks, n) = point.x, point.x.shape
     report(point)
+    many, settled = n > NEWTON_PARAMETERS and n_blocks == 1, optimizer is None
     if optimizer is not None:
-        point, settled = optimizer.minimise(objective, point, max_iterations or 2000, report), False
-    elif n > NEWTON_PARAMETERS and n_blocks == 1:
+        point = optimizer.minimise(objective, point, max_iterations or 2000, report)
+    elif many:
         point, settled = descent.lbfgs(objective, point, max_iterations or 2000, report)
-        max_iterations = 100
-    else:
-        settled = True
-    if settled:
-        stop = newton(objective, point, start, max_iterations or 500, report)
-    else:
-        found = measured(objective, point, start)
-        stop = Stop(found, Geometry.of(objective, found), [Verdict.OUT_OF_ITERATIONS] * n_blocks)
-    return judge(objective, stop, start)
+    found, budget = measured(objective, point, start), 1000 if many else max_iterations or 500
+    if settled and many and Geometry.of(objective, found).is_saddle(objective.sample.total):
+        found, settled = follow_valley(objective, found, start, budget, report), False
+    return judge(objective, newton(objective, found, start, budget * settled, report), start)

@@ -27,6 +27,15 @@ def sensitivity(objective: Objective, x: np.ndarray) -> np.ndarray:
     return np.nan_to_num(size, posinf=0)
 
 
+def scale_since(objective: Objective, start: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """`[1, n]`: how much a unit of each parameter moves a term, at the start or now.
+
+    A parameter that has run off no longer shows the size that its effect once had.
+    """
+    size = np.maximum(sensitivity(objective, start), sensitivity(objective, x))
+    return np.sqrt(filled(size) / objective.sample.total)[None]
+
+
 def filled(size: np.ndarray) -> np.ndarray:
     """With the largest size along the last axis, or 1, in place of each 0."""
     largest = size.max(-1, keepdims=True)

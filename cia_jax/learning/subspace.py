@@ -8,8 +8,6 @@ import numpy as np
 
 from .objective import Derivatives, Objective, Point
 
-# The residual, relative to its right-hand side, at which each of the two systems is solved.
-_TOLERANCES = np.array([1e-2, 1e-3])
 # Curvature below this share of the diagonal's need not be told from 0.
 _SHIFT = 1e-7
 _FEWEST, _MOST, _MOST_NUMBERS = 32, 400, 2**26
@@ -25,13 +23,14 @@ def krylov_space(
     """
     x, total = point.x[0], objective.sample.total[0]
     random = np.random.default_rng(0).standard_normal(len(x))
-    travelled = _unit(scale * (x - start[0])) + _unit(scale * x) / 2 + _unit(random) / 3
-    gradient = point.gradient[0] / scale
-    targets = np.stack([_unit(gradient), _unit(travelled)], 1)
+    travelled = np.stack([_unit(scale * (x - start[0])), _unit(scale * x)], 1)
+    # The space grows until it solves `Hessian @ y = target` for each, to within its tolerance.
+    targets = point.gradient[0] / scale, travelled @ [1, 0.5], random
+    targets, tolerances = np.stack([*map(_unit, targets)], 1), [1e-2, 1e-3, 0.2 / np.sqrt(len(x))]
     most = min(len(x), _MOST, max(_FEWEST, _MOST_NUMBERS // (len(x) + len(point.terms))))
 
     basis, products, found = np.zeros((len(x), 0)), np.zeros((len(x), 0)), []
-    residuals, complete = targets, False
+    residuals, complete = np.hstack([targets, travelled]), False
     while not complete and basis.shape[1] < most:
         if not (new := _orthonormal(residuals, basis)[:, : most - basis.shape[1]]).size:
             break
@@ -43,12 +42,8 @@ def krylov_space(
         shifted = products + _SHIFT * basis
         solved = np.linalg.solve(basis.T @ shifted, basis.T @ targets)
         residuals = targets - shifted @ solved
-        unsolved = np.linalg.norm(residuals, axis=0) > _TOLERANCES
+        unsolved = np.linalg.norm(residuals, axis=0) > tolerances
         complete, residuals = not unsolved.any() or basis.shape[1] == len(x), residuals[:, unsolved]
-        # Far from the optimum, a rough step is all that is needed.
-        decrement = np.linalg.norm(gradient) * abs(gradient @ basis @ solved[:, 0]) / total
-        if basis.shape[1] >= _FEWEST and decrement > 100 * objective.near[0]:
-            break
     joined = Derivatives(*(np.concatenate(parts, -1) for parts in zip(*found, strict=True)))
     return (basis / scale[:, None])[None], joined, complete
 

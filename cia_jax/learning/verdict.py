@@ -8,7 +8,8 @@ import numpy as np
 
 from .curvature import Curvature
 from .geometry import Geometry
-from .objective import Objective
+from .objective import Objective, Point
+from .sensitivity import scale_since
 
 
 class Verdict(enum.Enum):
@@ -55,27 +56,32 @@ def judge(objective: Objective, stop: Stop, start: np.ndarray) -> Ending:
     """Examines the end of a search."""
     (found, shape, reasons), near, total = stop, objective.near, objective.sample.total
     point = found.point
-    arrived = found.sound & (shape.decrement(point.gradient) <= near)
+    decrement, saddle = shape.decrement(point.gradient), shape.is_saddle(total)
+    if saddle.any():
+        # Where many optima are nearly as good, the last digits can make the Hessian indefinite.
+        decrement = Geometry.for_valleys(objective, found).decrement(point.gradient)
+        saddle &= (decrement <= near) & _leads_down(objective, point, shape)
+    arrived = found.sound & (decrement <= near)
     stopped = arrived | np.array([reason is Verdict.STALLED for reason in reasons])
-    saddle = shape.curvature.min(1) < -1e-3 * total
-    # What it costs merely to round the parameters to their type.
-    rounding = total * ((objective.eps * point.x * found.scale) ** 2).sum(1) / 12
+    # How far merely rounding the parameters to their type moves them, in standard errors.
+    rounding = np.sqrt(total) * objective.eps * np.linalg.norm(point.x * found.scale, axis=1)
 
     # On an asymptote the gradient vanishes too. Far along it the loss is no higher, and far back
     # it is. That tells it from a flat direction, and from a true optimum.
-    escape, slack = np.zeros_like(point.x), point.noise + near / 10
+    escape, slack = np.zeros_like(point.x), point.noise + 4 * rounding + near / 10
     for way in _ways_out(objective, stop, start):
         way = way * (stopped & ~escape.any(1))[:, None]
         if way.any():
             ahead, behind = (objective.at(point.x + t * way).loss - point.loss for t in (1, -0.9))
-            endless = (ahead <= slack) & (behind > slack + near) & (behind < np.inf)
+            level = ahead <= slack + np.clip(behind / 1000, 0, 100 * near)
+            endless = level & (slack + near < behind) & (behind < np.inf)
             escape = np.where(endless[:, None], way, escape)
             saddle |= behind < -slack - 10 * near
 
     def verdict(block: int) -> Verdict:
         if escape[block].any():
             return Verdict.UNBOUNDED
-        if rounding[block] > 100 * near[block]:
+        if rounding[block] ** 2 > 1000 * near[block]:
             return Verdict.IMPRECISE
         if not arrived[block]:
             return reasons[block]
@@ -84,6 +90,14 @@ def judge(objective: Objective, stop: Stop, start: np.ndarray) -> Ending:
         return Verdict.CONVERGED if found.complete else Verdict.UNCONFIRMED
 
     return Ending(found, list(map(verdict, range(len(near)))), escape)
+
+
+def _leads_down(objective: Objective, point: Point, shape: Geometry) -> np.ndarray:
+    """`[B]`: whether the loss falls noticeably along the axis of least curvature."""
+    least = np.arange(shape.curvature.shape[1]) == shape.curvature.argmin(1)[:, None]
+    error = shape.in_parameters(least / np.sqrt(shape.bend))
+    losses = [objective.at(point.x + t * error).loss for t in (-1, -0.3, -0.1, 0.1, 0.3, 1)]
+    return np.min(losses, 0) < point.loss - point.noise - 10 * objective.near
 
 
 def _ways_out(objective: Objective, stop: Stop, start: np.ndarray) -> Iterator[np.ndarray]:
@@ -98,11 +112,13 @@ def _ways_out(objective: Objective, stop: Stop, start: np.ndarray) -> Iterator[n
     root = np.sqrt(1e-2 * np.abs(bends) + total * max(100 * objective.eps, 1e-7))[:, None]
     information = objective.sample.outer_product(found.scores) + found.prior
     loudness, axes = np.linalg.eigh((turn / root).mT @ information @ (turn / root))
-    quiet = axes * (loudness < 1)[:, None]
-    if not quiet.any():
+    if not (loudness < 1).any():
         return
-    x, gradient = found.point.x, found.point.gradient
+    x, gradient, scale = found.point.x, found.point.gradient, found.scale
+    if len(x) == 1:
+        scale = np.maximum(scale, scale_since(objective, start, x))
+    quiet = scale[..., None] * (found.basis @ (turn / root) @ (axes * (loudness < 1)[:, None]))
+    quiet /= np.maximum(np.linalg.norm(quiet, axis=1, keepdims=True), 1e-300)
     onward = shape.in_parameters(shape.step(gradient, np.full(len(x), np.inf))[0])
-    for way in (20 * onward, x - start, x):
-        inside = (way * found.scale**2)[:, None] @ found.basis @ (turn * root) @ quiet
-        yield (found.basis @ ((turn / root) @ quiet @ inside.mT))[..., 0]
+    ways = scale[..., None] * np.stack([20 * onward, x - start, x], -1)
+    yield from np.moveaxis(quiet @ (np.linalg.pinv(quiet) @ ways), -1, 0) / scale

@@ -50,13 +50,18 @@ def _typical(column: np.ndarray) -> float:
 
 
 def _centred(features: np.ndarray, mdp: MDP, options: Options) -> np.ndarray:
-    """Less any offset that every choice shares, and that so changes no policy."""
-    if options.horizon == 1:
-        least = np.abs(features).argmin(-2, keepdims=True)
-        features = features - np.take_along_axis(features, least, -2)
+    """Less an offset that all choices share, and that so changes no policy.
+
+    It is the most ordinary row, so that features which were collinear or sparse stay so.
+    """
     can_end = (x is not None and fetched(x).any() for x in (mdp.terminal, mdp.terminated))
     if options.horizon != 1 and (options.undiscounted or any(can_end)):
         return features
-    pairs = features.reshape(*features.shape[:-3], -1, features.shape[-1])
-    middle = np.sort(pairs[..., :: 1 + 2 * (pairs.shape[-2] // 1999), :], -2)
-    return features - middle[..., None, None, middle.shape[-2] // 2, :]
+    # With one step, only the actions of one state are ever compared.
+    size, one_step = features.shape[-1], options.horizon == 1
+    groups = features if one_step else features.reshape(*features.shape[:-3], -1, size)
+    few = groups if one_step else groups[..., :: 1 + 2 * (groups.shape[-2] // 1999), :]
+    gaps = np.abs(few - np.median(few.reshape(-1, size), 0))
+    distance = gaps @ [1 / _typical(column) for column in gaps.reshape(-1, size).T]
+    ordinary = np.take_along_axis(few, distance.argmin(-1)[..., None, None], -2)
+    return (groups - ordinary).reshape(features.shape)
