@@ -104,7 +104,8 @@ class Objective:
         return jax.tree_util.Partial(_loss, self.terms, self.penalty, self.sample.count)
 
     def _run(self, x: np.ndarray, count: np.ndarray, seeds: np.ndarray) -> tuple[list, list]:
-        spare = np.zeros((min(x.shape[1], _DIRECTIONS) - len(seeds), x.size))
+        # With room for only one seed, XLA would lift its work out of the loop and always do it.
+        spare = np.zeros((np.clip(x.shape[1], 2, _DIRECTIONS) - len(seeds), x.size))
         given = map(self.rounded, (count, x.ravel(), np.concatenate([seeds, spare])))
         results, slopes = _evaluate(self.terms, self.penalty, *given, len(seeds))
         wanted = [fetched(y)[: len(seeds)].astype(float) for y in slopes] if len(seeds) else []
