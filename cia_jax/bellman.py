@@ -13,6 +13,8 @@ Every array ends in an axis of lanes, one for each member of the batch, and `Act
 reduce over their first axis.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -101,10 +103,14 @@ def soft_value(
 
 
 def soft_policy(
-    q: Actions | Array, temperature: Lanes, prior: Prior, best: Array | None = None
+    q: Actions | Array,
+    temperature: Lanes,
+    prior: Prior,
+    best: Array | None = None,
+    keep: Callable | None = None,
 ) -> Distribution:
     """`π = w exp((Q − V)/β)`. At β = 0, actions that reach `best` share it in proportion to w."""
-    return boltzmann(q, temperature, prior.weight, best)
+    return boltzmann(q, temperature, prior.weight, best, keep)
 
 
 def backup(terms: Terms, value: States) -> States:
@@ -125,14 +131,15 @@ def greedy_backup(terms: Terms, value: States) -> States:
     return where(terms.terminal, terms.terminal_value, action_values(terms, value).max())
 
 
-def policy(terms: Terms, q: Actions, best: States | None = None) -> Distribution:
+def policy(terms: Terms, q: Actions, best: States | None = None, keep: Callable | None = None) -> Distribution:
     """π at every state. A terminal state has nothing to choose.
 
     `best` is the least Q that counts as the largest. By default it follows from `terms.tie`.
+    `keep` is as for `boltzmann`.
     """
     if best is None and terms.tie is not None:
         best = q.max() - terms.dynamics.storage.at_rows(lax.stop_gradient(terms.tie))
-    probability, log = soft_policy(q, terms.temperature, terms.prior, best)
+    probability, log = soft_policy(q, terms.temperature, terms.prior, best, keep)
     return Distribution(where(terms.terminal, 0, probability), where(terms.terminal, -jnp.inf, log))
 
 

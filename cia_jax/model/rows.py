@@ -57,7 +57,12 @@ class Rows(Storage):
     def _read(self, x: Array, *index: Array) -> Array:
         """`x[lane, *index]`, in which an axis of length 1 is shared."""
         places = zip((self.lane, *index), x.shape, strict=False)
-        return take(x, *(at if length > 1 else jnp.zeros_like(at) for at, length in places))
+        index = tuple(at if length > 1 else jnp.zeros_like(at) for at, length in places)
+        if x.size >= 2**31:
+            return take(x, *index)
+        # With several index arrays, XLA would first write them all out side by side.
+        strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
+        return take(x.ravel(), sum(map(jnp.multiply, index, strides)))
 
     def per_lane(self, x: Array) -> Lanes:
         return self._read(x) if len(x) > 1 else x

@@ -50,6 +50,15 @@ def unfused(function: Callable, *operands: Any) -> Any:
     return lax.cond(always, function, lambda *_: jax.tree.map(jnp.zeros_like, like), *operands)
 
 
+def stored(x: Any) -> Any:
+    """`x`, which on a CPU is computed once, and not again in each kernel that reads it."""
+    return unfused(_same, x)
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
 def _branch(flag: Array, general: Callable, quick: Callable, *operands: Array) -> Any:
     # Without the barrier XLA may run both sides, since it takes any reduction for cheap.
     def guarded(*operands: Array) -> Any:

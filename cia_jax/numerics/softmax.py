@@ -5,6 +5,7 @@ masked twice, before and after: one `where` hides the value but leaves 0 · inf 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -96,15 +97,17 @@ class Distribution(NamedTuple):
         return (self.probability * surprise).sum(0)
 
 
-def boltzmann(x: Any, temperature: Array, weight: Any = None, peak: Any = None) -> Distribution:
+def boltzmann(x: Any, temperature: Array, weight: Any = None, peak: Any = None, keep: Callable | None = None) -> Distribution:
     """Probabilities in proportion to `weight · exp(x/β)`. If all of `x` is −inf they are all 0.
 
     `peak` is their maximum by default. If it is less, all that reach it are tied for the largest.
+    The exponentials pass through `keep`, which may store them.
     """
     x = x if weight is None else where(weight > 0, x, -jnp.inf)
     # The peak keeps its derivative, which takes a large common part out of the others' exactly.
     peak = x.max(0) if peak is None else peak
     terms, logs = _boltzmann_factor(x, peak, temperature, True), log_ratio(x, peak, temperature)
+    terms = terms if keep is None else keep(terms)
     if weight is not None:
         terms, logs = terms * weight, logs + log_of(weight)
     mass = terms.sum(0)

@@ -1,8 +1,8 @@
 """How solved values change with their inputs, without differentiating through a solver.
 
 With the policy held fixed, the evidence lower bound has the derivative of V. That gives a linear
-backward pass with a horizon, and one linear solve without. JAX transposes either for a gradient,
-which is then the forward pass of occupancies. Only the table of values is kept for it.
+backward pass with a horizon, and one linear solve without. The transpose of either is the gradient,
+and is the forward pass of occupancies. Only the table of values is kept for it.
 """
 
 import functools
@@ -14,9 +14,10 @@ from jax import Array, lax
 
 from .. import bellman
 from ..bellman import Terms
-from ..numerics.primitives import moving, tangent_of
+from ..numerics.hoisting import hoisted
+from ..numerics.primitives import linear_map, moving, tangent_of
 from ..numerics.softmax import finite_part
-from ..numerics.tables import blank_table, write_row
+from ..numerics.tables import blank_table, read_row, write_row
 from . import many_goals
 from .finite_horizon import last_message
 from .lanes import over_lanes
@@ -55,31 +56,66 @@ def _values_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
 
 
 def _with_horizon(inputs: tuple[Terms, Any], slopes: tuple, solution: Solution) -> tuple:
-    lanes, horizon = len(solution.relative), solution.relative.shape[1] - 1
+    """A linear backward pass, whose transpose is written out so that XLA compiles it well."""
+    like = jax.tree.map(jax.typeof, slopes)
+    return linear_map(_backward, functools.partial(_forward, like), (inputs, solution), slopes), None
 
-    def change(d_ahead: Array, step: Array) -> Array:
-        solved = Stage.of(*inputs, solution, step)
-        policy = solved.policy
 
-        def bound(terms: Terms, step_reward: Array | None, ahead: Array) -> Array:
-            stage = Stage(terms, step_reward, horizon, step, solved.ahead, solved.offset)
-            return bellman.evidence_lower_bound(stage.centred, ahead, policy)
-
-        return tangent_of(bound, (*inputs, solved.ahead.relative), (*slopes, d_ahead))
+def _backward(given: tuple, slopes: tuple) -> Array:
+    """The change in the table of values, from that in the terms and the step rewards."""
+    lanes, rows, _ = given[1].relative.shape
 
     def retreat(state: tuple[Array, Array], step: Array) -> tuple[tuple, None]:
         d_ahead, table = state
-        return (jax.checkpoint(change)(d_ahead, step), write_row(table, d_ahead, step + 1)), None
+        return (one_step(step, d_ahead), write_row(table, d_ahead, step + 1)), None
 
-    d_last = tangent_of(
-        lambda terms: finite_part(last_message(terms, horizon).relative), inputs[:1], slopes[:1]
-    )
-    start, steps = (
-        (d_last, blank_table(lanes, horizon + 1, d_last)),
-        jnp.arange(horizon, dtype=jnp.int32),
-    )
+    d_last = _last_change(given, slopes)
+    one_step = functools.partial(_change, given, slopes)
+    one_step = hoisted(one_step, jnp.int32(0), d_last)
+    start, steps = (d_last, blank_table(lanes, rows, d_last)), jnp.arange(rows - 1, dtype=jnp.int32)
     d_first, table = lax.scan(retreat, start, steps, reverse=True)[0]
-    return write_row(table, d_first, 0), None
+    return write_row(table, d_first, 0)
+
+
+def _forward(like: tuple, given: tuple, sources: Array) -> tuple:
+    """The transpose of `_backward`: mass enters from the table, and is pushed along the policy."""
+    horizon, lanes = sources.shape[1] - 1, len(given[0][0].temperature)
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x), like)
+
+    def advance(mass: Array, total: tuple, step: Array) -> tuple[Array, tuple]:
+        def change(slopes: tuple, d_ahead: Array) -> Array:
+            return _change(given, slopes, step, d_ahead)
+
+        mass += read_row(sources, step, lanes)
+        gains, mass = jax.linear_transpose(change, zeros, mass)(mass)
+        return mass, jax.tree.map(jnp.add, total, gains)
+
+    last = read_row(sources, jnp.int32(horizon), lanes)
+    start, steps = (jnp.zeros_like(last), zeros), jnp.arange(horizon, dtype=jnp.int32)
+    one_step = hoisted(advance, *start, jnp.int32(0))
+    mass, total = lax.scan(lambda state, step: (one_step(*state, step), None), start, steps)[0]
+    (gains,) = jax.linear_transpose(functools.partial(_last_change, given), zeros)(mass + last)
+    return jax.tree.map(jnp.add, total, gains)
+
+
+def _change(given: tuple, slopes: tuple, step: Array, d_ahead: Array) -> Array:
+    """The change in one step's values, from that in the next step's."""
+    inputs, solution = given
+    solved = Stage.of(*inputs, solution, step)
+    policy = solved.policy
+
+    def bound(terms: Terms, step_reward: Array | None, ahead: Array) -> Array:
+        stage = Stage(terms, step_reward, solved.horizon, step, solved.ahead, solved.offset)
+        return bellman.evidence_lower_bound(stage.centred, ahead, policy)
+
+    return tangent_of(bound, (*inputs, solved.ahead.relative), (*slopes, d_ahead))
+
+
+def _last_change(given: tuple, slopes: tuple) -> Array:
+    (terms, _), horizon = given[0], given[1].relative.shape[1] - 1
+    return tangent_of(
+        lambda terms: finite_part(last_message(terms, horizon).relative), (terms,), slopes[:1]
+    )
 
 
 def _with_no_horizon(problem: Problem, d_problem: Problem, solution: Solution) -> tuple:

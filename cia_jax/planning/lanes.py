@@ -144,7 +144,9 @@ def _folded(kernel: Callable, problem: Problem, tables: tuple) -> Any:
         # Only the few kernels of the inner loops are worth unrolling.
         storage = dataclasses.replace(storage, large=work >= UNROLLED_WORK)
     else:
-        storage = dataclasses.replace(storage, unrolled=work >= UNROLLED_WORK)
+        # Over many steps, the compilation pays for a smaller model.
+        repeats = np.clip((problem.options.horizon or 0) // 8, 1, 4)
+        storage = dataclasses.replace(storage, unrolled=bool(work * repeats >= UNROLLED_WORK))
 
     def run(folded: Problem, tables: tuple) -> Any:
         return kernel(folded.stored_in(storage), *tables)

@@ -184,6 +184,8 @@ def log_policy_at(
         len(state) * (members if member is None else 1),
         members * (plan.horizon or 1),
     )
+    # The table of a plan with a horizon takes another pass, and its gradient one more.
+    n_tables *= 3 if plan.horizon and action is not None else 1
     if mapped or not rows_pay(plan.mdp.storage, n_rows, n_tables):
         index = [x for x in (member, step, state) if x is not None]
         return everywhere(plan.log_policy)[..., *index, slice(None) if action is None else action]

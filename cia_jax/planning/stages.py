@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from .. import bellman
 from ..bellman import Terms
 from ..model.dynamics import Dynamics
 from ..model.storage import Actions, States
-from ..numerics.control_flow import shortcut_unless
+from ..numerics.control_flow import shortcut_unless, stored
 from ..numerics.hoisting import hoisted
 from ..numerics.softmax import Distribution, tie_tolerance
 from ..numerics.tables import blank_table, widened, write_row
@@ -66,27 +66,32 @@ class Stage:
     @cached_property
     def q(self) -> Actions:
         """Q, less the offset."""
-        return bellman.action_values(self.centred, self.ahead.relative)
+        return self._kept(bellman.action_values(self.centred, self.ahead.relative))
 
     @cached_property
     def policy(self) -> Distribution:
         """π at every state."""
-        return bellman.policy(self.centred, self.q, self.best)
+        return bellman.policy(self.centred, self.q, self.best, self._kept)
 
     @cached_property
     def best(self) -> States:
         """The largest `q`. At temperature 0 it is less by a rounding, so that equal ones tie."""
-        cold, q = self.terms.temperature == 0, self.q
+        cold = self.terms.temperature == 0
 
-        def less_ties() -> States:
-            # Centred afresh, or the rewards would be written out for a branch that is seldom taken.
-            reward = dataclasses.replace(self).centred.reward
-            tie = tie_tolerance(q, reward, self.horizon - self.step)
-            return q.max() - lax.stop_gradient(jnp.where(cold, tie, 0))
+        def less_ties(peak: States) -> States:
+            # Worked out afresh, or XLA would copy its inputs for a branch that is seldom taken.
+            terms = dataclasses.replace(self).centred
+            q = bellman.action_values(terms, self.ahead.relative)
+            tie = tie_tolerance(q, terms.reward, self.horizon - self.step)
+            return peak - lax.stop_gradient(jnp.where(cold, tie, 0))
 
-        # The branch also makes XLA compute Q once, and not again inside each action's kernel.
+        peak = self._kept(self.q.max())
         unrolled = self.terms.dynamics.storage.unrolled
-        return shortcut_unless(cold, less_ties, q.max) if unrolled else less_ties()
+        return shortcut_unless(cold, less_ties, lambda x: x, peak) if unrolled else less_ties(peak)
+
+    def _kept(self, x: Any) -> Any:
+        """In a large model, `x` is stored, or XLA would compute it again in each action's kernel."""
+        return stored(x) if self.terms.dynamics.storage.unrolled else x
 
     def dynamics(self, tilted: bool) -> Dynamics:
         """The dynamics as the backup weighs them, or as they really are."""
