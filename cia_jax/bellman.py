@@ -131,7 +131,9 @@ def greedy_backup(terms: Terms, value: States) -> States:
     return where(terms.terminal, terms.terminal_value, action_values(terms, value).max())
 
 
-def policy(terms: Terms, q: Actions, best: States | None = None, keep: Callable | None = None) -> Distribution:
+def policy(
+    terms: Terms, q: Actions, best: States | None = None, keep: Callable | None = None
+) -> Distribution:
     """π at every state. A terminal state has nothing to choose.
 
     `best` is the least Q that counts as the largest. By default it follows from `terms.tie`.

@@ -22,6 +22,10 @@ def run(flags: FitFlags) -> None:
         raise ValueError("say what to estimate: --features NAME,... or --learn-temperature")
     if flags.tasks == "subjects" and asked:
         raise ValueError("--tasks subjects estimates one temperature each, and no --features")
+    if flags.types and (flags.learn_temperature or not asked):
+        raise ValueError(
+            "--types gives each type its own --features weights, at a fixed temperature"
+        )
     request = Request.of(flags)
     if request.single("fit")[0] == 0:
         raise ValueError("a fit needs a temperature above 0")
@@ -31,6 +35,8 @@ def run(flags: FitFlags) -> None:
     choices = choices_in(table, request.model, request.horizon, flags.tasks == "goals")
     if flags.tasks == "subjects" and choices.tasks is None:
         raise ValueError(f"{flags.choices} has no column 'task' to name the subjects")
+    if flags.types and "episode" not in table:
+        raise ValueError(f"{flags.choices} has no column 'episode' to say which rows share a type")
     request.describe(fitted=features)
     try:
         result = _estimate(request, features, choices, flags)
@@ -78,7 +84,14 @@ def _estimate(
         averages = settings["backup"] == "soft" and request.risk is None
         if averages or not set(features) & set(model.outcome_features):
             stacked = model.stack(features)
-            return cia.fit_reward(mdp, stacked, demos, init=start, names=features, **settings)
+            return cia.fit_reward(
+                mdp, stacked, demos, init=start, types=flags.types, names=features, **settings
+            )
+    if flags.types:
+        raise ValueError(
+            "--types cannot fit a feature that differs between the outcomes of an action, with"
+            " --backup exact or --risk"
+        )
 
     def plan(params: Any) -> "cia.Plan":
         weights = fixed | {name: params[i] for i, name in enumerate(features)}

@@ -18,7 +18,7 @@ from .counts import Counts, counts_for
 from .demonstrations import Demonstrations
 from .estimand import Estimand, narrowest, traced
 from .likelihood import scored
-from .objective import Objective, Point
+from .objective import DIRECTIONS, Objective, Point
 from .parameters import Parameters, require_known
 from .sample import Clustered, Sample
 
@@ -61,7 +61,10 @@ class ChoiceEstimand(Estimand):
             sample = Sample(counts.times, groups[counts.index["task"]], size, rows)
         terms: Any = Partial(_terms, program, jax.device_put(counts.index))
         precision = narrowest(dtype, plan.temperature.dtype)
-        objective = Objective(terms, penalty, sample, dtype, precision)
+        # A small plan with no horizon is several factorisations, and its derivatives share one.
+        direct = plan.horizon is None and plan.options.linear_solver == "dense"
+        cheap = direct and size // sample.n_blocks <= DIRECTIONS
+        objective = Objective(terms, penalty, sample, dtype, precision, cheap_hessian=cheap)
         return cls(objective, parameters, coordinates, counts, program)
 
     @property

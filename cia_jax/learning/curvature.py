@@ -56,7 +56,7 @@ def measured(objective: Objective, point: Point, start: np.ndarray | None = None
     idle = (objective.sample.by_block(np.abs(found.scores)) == 0).sum(1)
     if ((found.spread**2 < 1e4 * objective.eps).sum(1) > idle).any():
         basis = basis @ found.principal
-        slopes = objective.along(point.x, basis)[1]
+        slopes = objective.along(point.x, basis)
         found = _assembled(objective, point, scale, basis, slopes, complete)
     return found._replace(spread=found.spread * _is_real(objective, found))
 
@@ -67,7 +67,7 @@ def _along_every_parameter(
     """The scale, a basis with one parameter in each column, and the derivatives along it."""
     sample, (n_blocks, n) = objective.sample, point.x.shape
     identity = np.broadcast_to(np.eye(n), (n_blocks, n, n))
-    slopes = objective.along(point.x, identity)[1]
+    slopes = point.slopes or objective.along(point.x, identity)
     with np.errstate(invalid="ignore", over="ignore"):
         bend = np.abs(np.diagonal(slopes.data, 0, 1, 2)) / sample.total[:, None]
         size = np.maximum(sample.mean(slopes.scores**2), bend)
@@ -75,7 +75,7 @@ def _along_every_parameter(
         # what is left of numbers that cancelled, as for a constant added to every reward.
         gap = np.abs(sample.mean(slopes.scores) + point.data_gradient / sample.total[:, None])
         if (gap > max(300 * objective.eps, 1e-8) * sample.mean(np.abs(slopes.scores))).any():
-            again = objective.along(point.x, RESCALED * identity)[1].scores / RESCALED
+            again = objective.along(point.x, RESCALED * identity).scores / RESCALED
             noise = np.maximum(sample.mean((again - slopes.scores) ** 2), gap**2)
             size = np.maximum(size, noise / (2 * objective.eps) ** 2)
     scale = np.sqrt(filled(np.nan_to_num(size, posinf=0)))

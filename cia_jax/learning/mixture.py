@@ -64,7 +64,13 @@ class Mixture:
             one = search(self.pooled.objective, self.pooled.feasible(starts), report)
             rivals = self._estimand(count)
             point = rivals.feasible(self._starts(one, guess, count))
-            point = newton(rivals.objective, measured(rivals.objective, point), point.x, _START_ITERATIONS, report).found.point
+            point = newton(
+                rivals.objective,
+                measured(rivals.objective, point),
+                point.x,
+                _START_ITERATIONS,
+                report,
+            ).found.point
             estimand = self._estimand(1)
             best = estimand.objective.at(point.x[[np.argmin(point.loss)]])
             optimizer = settings.optimizer_for(lambda x: x)
@@ -92,6 +98,7 @@ class Mixture:
         objective = dataclasses.replace(
             pooled,
             terms=Partial(_marginal, joint),
+            cheap_hessian=False,
             penalty=traced_penalty(self.penalty, weights, shape, pooled.dtype),
             sample=Sample(
                 np.tile(seen, n_starts), np.arange(n_starts).repeat(n_episodes), n_starts

@@ -27,8 +27,9 @@ def newton(
     """Minimises from a measured point. Each block has its own region."""
     sample, near, point = objective.sample, objective.near, found.point
     exact = np.maximum(1e-13 * sample.nats, sample.total * objective.eps**2)
-    # With few iterations to spend, each is a true Newton step.
+    # If Hessians are cheap or iterations are few, each is a true Newton step.
     round_length = int(np.clip(max_iterations // 25, 1, 10 + 2 * point.x.shape[1]))
+    round_length = 1 if objective.cheap_hessian else round_length
     radius = stride = np.sqrt(1 + sample.mean(np.abs(point.terms)[:, None])[:, 0])
     done, settled, blocked = np.zeros((3, sample.n_blocks), bool)
     idle, best_loss, least = np.zeros(sample.n_blocks), point.loss, np.full(len(done), np.inf)
@@ -47,7 +48,9 @@ def newton(
             move, expected = shape.step(point.gradient, radius)
             move, left = move * active[:, None], left - 1
             trial = objective.at(point.x + shape.in_parameters(move))
-            accepted, new_radius = resized(radius, move, expected, point.loss - trial.loss + point.noise)
+            accepted, new_radius = resized(
+                radius, move, expected, point.loss - trial.loss + point.noise
+            )
             accepted, radius = accepted & active, np.where(active, new_radius, radius)
             stride = np.where(accepted, np.linalg.norm(move, axis=1), stride)
             blocked = (trial.loss == np.inf) | (blocked & (expected < decrement / 4))
@@ -93,5 +96,6 @@ def _merged(block: np.ndarray, accepted: np.ndarray, new: Point, old: Point) -> 
     merged = {
         name: np.where(accepted[block] if name == "terms" else accepted, a.T, b.T).T
         for name, a, b in zip(Point._fields, new, old, strict=True)
+        if name != "slopes"
     }
     return Point(**merged)

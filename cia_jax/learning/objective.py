@@ -1,10 +1,11 @@
 """What a fit minimises, with its derivatives, as functions of a NumPy array.
 
-The parameters are held as `[B, n]`, for the blocks of a `Sample`. One compiled program gives the
-loss, its gradient, and second derivatives along any number of directions.
+The parameters are held as `[B, n]`, for the blocks of a `Sample`. One compiled program gives
+second derivatives along any number of directions.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,7 +20,23 @@ from .sample import Sample
 # A fit has converged once it is within 1% of a standard error of the optimum.
 _NEAR = 1e-4
 # The directions that one call of the program can take.
-_DIRECTIONS = 8
+DIRECTIONS = 8
+
+
+class Derivatives(NamedTuple):
+    """How things change along m directions in each block."""
+
+    scores: np.ndarray
+    """`[N, m]`: of the terms."""
+    data: np.ndarray
+    """`[B, n, m]`: of `data_gradient`, which is its Hessian times the directions."""
+    prior: np.ndarray
+    """`[B, n, m]`: of the penalty's gradient."""
+
+    @classmethod
+    def joined(cls, parts: list["Derivatives"]) -> "Derivatives":
+        """Along the directions of all the parts."""
+        return cls(*(np.concatenate(arrays, -1) for arrays in zip(*parts, strict=True)))
 
 
 class Point(NamedTuple):
@@ -37,17 +54,8 @@ class Point(NamedTuple):
     """`[B, n]`: of the loss without the penalty."""
     terms: np.ndarray
     """`[N]`: 0 for those that do not count."""
-
-
-class Derivatives(NamedTuple):
-    """How things change along m directions in each block."""
-
-    scores: np.ndarray
-    """`[N, m]`: of the terms."""
-    data: np.ndarray
-    """`[B, n, m]`: of `data_gradient`, which is its Hessian times the directions."""
-    prior: np.ndarray
-    """`[B, n, m]`: of the penalty's gradient."""
+    slopes: Derivatives | None = None
+    """Along each parameter, if they came with the gradient."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +71,8 @@ class Objective:
     """Of the vector."""
     precision: np.dtype
     """The narrowest float type that the terms pass through."""
+    cheap_hessian: bool = False
+    """Whether the Hessian adds so little to the cost of a gradient that each comes with it."""
 
     @property
     def eps(self) -> float:
@@ -81,35 +91,44 @@ class Objective:
 
     def at(self, x: np.ndarray) -> Point:
         """The loss and its gradient."""
-        return self._point(x, *self._run(x, self.sample.count, np.zeros((0, x.size)))[0])
+        if not self.cheap_hessian:
+            return self._point(x, *self._first_order(x, self.sample.count))
+        identity = np.tile(np.eye(x.shape[1]), (len(x), 1, 1))
+        results, slopes = self._second_order(x, self.sample.count, identity)
+        return self._point(x, *results)._replace(slopes=slopes)
 
     def gradient_for(self, x: np.ndarray, count: np.ndarray) -> np.ndarray:
         """`[B, n]`: the data's gradient if the counts were these, which may be negative."""
-        return self._run(x, count, np.zeros((0, x.size)))[0][1].reshape(x.shape)
+        return self._first_order(x, count)[1].reshape(x.shape)
 
-    def along(self, x: np.ndarray, directions: np.ndarray) -> tuple[Point, Derivatives]:
-        """Also the derivatives along `directions [B, n, m]`. Blocks move at the same time."""
-        count, seeds = self.sample.count, directions.reshape(x.size, -1).T
-        runs = [
-            self._run(x, count, seeds[first : first + _DIRECTIONS])
-            for first in range(0, len(seeds), _DIRECTIONS)
-        ]
-        scores, data, prior = (np.concatenate([run[1][i] for run in runs]).T for i in range(3))
-        scores = np.where(count[:, None] > 0, scores, 0)
-        slopes = Derivatives(scores, *(y.reshape(directions.shape) for y in (data, prior)))
-        return self._point(x, *runs[0][0]), slopes
+    def along(self, x: np.ndarray, directions: np.ndarray) -> Derivatives:
+        """The derivatives along `directions [B, n, m]`. Blocks move at the same time."""
+        groups = np.split(directions, range(DIRECTIONS, directions.shape[2], DIRECTIONS), 2)
+        return Derivatives.joined([self._second_order(x, self.sample.count, d)[1] for d in groups])
 
     def traceable(self) -> Callable[[Array], Array]:
         """The total loss, as a callable pytree."""
         return jax.tree_util.Partial(_loss, self.terms, self.penalty, self.sample.count)
 
-    def _run(self, x: np.ndarray, count: np.ndarray, seeds: np.ndarray) -> tuple[list, list]:
+    def _first_order(self, x: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
+        if self.cheap_hessian:
+            return self._second_order(x, count, np.zeros((*x.shape, 0)))[0]
+        given = map(self.rounded, (count, x.ravel()))
+        return _on_host(_gradients(self.terms, self.penalty, *given))
+
+    def _second_order(
+        self, x: np.ndarray, count: np.ndarray, directions: np.ndarray
+    ) -> tuple[list[np.ndarray], Derivatives]:
         # With room for only one seed, XLA would lift its work out of the loop and always do it.
-        spare = np.zeros((np.clip(x.shape[1], 2, _DIRECTIONS) - len(seeds), x.size))
-        given = map(self.rounded, (count, x.ravel(), np.concatenate([seeds, spare])))
-        results, slopes = _evaluate(self.terms, self.penalty, *given, len(seeds))
-        wanted = [fetched(y)[: len(seeds)].astype(float) for y in slopes] if len(seeds) else []
-        return [fetched(y).astype(float) for y in results], wanted
+        seeds, used = np.zeros((min(max(x.shape[1], 2), DIRECTIONS), x.size)), directions.shape[2]
+        seeds[:used] = directions.reshape(x.size, used).T
+        given = map(self.rounded, (count, x.ravel(), seeds))
+        results, slopes = _gradients_along(self.terms, self.penalty, *given, used)
+        scores, *products = (y[:used].T for y in _on_host(slopes))
+        scores = np.where(count[:, None] > 0, scores, 0)
+        return _on_host(results), Derivatives(
+            scores, *(y.reshape(directions.shape) for y in products)
+        )
 
     def _point(self, x: np.ndarray, terms: Any, slope: Any, cost_slope: Any, cost: Any) -> Point:
         # Summed here, in float64, so that float32 can still compare two nearby points.
@@ -124,30 +143,38 @@ class Objective:
         return Point(x, loss, 16 * self.eps * size, log_likelihood, gradient, slope, terms)
 
 
+def _on_host(results: Any) -> list[np.ndarray]:
+    return [fetched(x).astype(float) for x in jax.tree.leaves(results)]
+
+
 def _loss(terms: Callable, penalty: Callable | None, count: Array, vector: Array) -> Array:
     total = -(count * jnp.where(count > 0, everywhere(terms(vector)), 0)).sum()
     return total if penalty is None else total + penalty(vector).sum()
 
 
 @jax.jit
-def _evaluate(
-    terms: Callable, penalty: Callable | None, count: Array, vector: Array, seeds: Array, used: int
-) -> tuple:
-    """The terms, both gradients and the penalty, and the first three along each seed in use."""
+def _gradients(terms: Callable, penalty: Callable | None, count: Array, vector: Array) -> tuple:
+    """The terms, the gradients of the data and of the penalty, and apart from those the penalty."""
 
-    def pulled_back(function: Callable, weight: Any, vector: Array) -> tuple[Array, Array]:
+    def pulled_back(function: Callable, weight: Any) -> tuple[Array, Array]:
         value, pull = jax.vjp(lambda vector: everywhere(function(vector)), vector)
         return value, pull(jnp.broadcast_to(weight, value.shape).astype(value.dtype))[0]
 
-    def first_order(vector: Array) -> tuple:
-        cost, cost_slope = pulled_back(penalty or (lambda x: jnp.zeros(1, x.dtype)), 1, vector)
-        return (*pulled_back(terms, -count, vector), cost_slope), cost
+    cost, cost_slope = pulled_back(penalty or (lambda x: jnp.zeros(1, x.dtype)), 1)
+    return (*pulled_back(terms, -count), cost_slope), cost
 
-    results, along, cost = jax.linearize(first_order, vector, has_aux=True)
+
+@jax.jit
+def _gradients_along(
+    terms: Callable, penalty: Callable | None, count: Array, vector: Array, seeds: Array, used: int
+) -> tuple:
+    """`_gradients`, and the derivatives of its first three results along each seed in use."""
+    gradients = functools.partial(_gradients, terms, penalty, count)
+    results, along, cost = jax.linearize(gradients, vector, has_aux=True)
 
     # One direction at a time: side by side they need more memory, and run no faster.
     def fill(i: Array, tables: tuple) -> tuple:
         return jax.tree.map(lambda table, row: table.at[i].set(row), tables, along(seeds[i]))
 
     blank = jax.tree.map(lambda x: jnp.zeros((len(seeds), *x.shape), x.dtype), results)
-    return (*results, cost), jax.lax.fori_loop(0, used, fill, blank)
+    return (results, cost), jax.lax.fori_loop(0, used, fill, blank)

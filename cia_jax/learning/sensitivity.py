@@ -23,7 +23,7 @@ def sensitivity(objective: Objective, x: np.ndarray) -> np.ndarray:
     size = np.where(size > 1e4 * noise, size, noise / objective.eps**2)
     if objective.penalty is not None:
         signs = rng.choice([-1.0, 1.0], (*x.shape, 1))
-        size += np.abs(objective.along(x, signs)[1].prior).ravel()
+        size += np.abs(objective.along(x, signs).prior).ravel()
     return np.nan_to_num(size, posinf=0)
 
 

@@ -34,7 +34,7 @@ def krylov_space(
     while not complete and basis.shape[1] < most:
         if not (new := _orthonormal(residuals, basis)[:, : most - basis.shape[1]]).size:
             break
-        found.append(slopes := objective.along(point.x, (new / scale[:, None])[None])[1])
+        found.append(slopes := objective.along(point.x, (new / scale[:, None])[None]))
         product = (slopes.data + slopes.prior)[0] / (total * scale[:, None])
         basis, products = np.hstack([basis, new]), np.hstack([products, product])
         if not np.isfinite(product).all():
@@ -44,8 +44,7 @@ def krylov_space(
         residuals = targets - shifted @ solved
         unsolved = np.linalg.norm(residuals, axis=0) > tolerances
         complete, residuals = not unsolved.any() or basis.shape[1] == len(x), residuals[:, unsolved]
-    joined = Derivatives(*(np.concatenate(parts, -1) for parts in zip(*found, strict=True)))
-    return (basis / scale[:, None])[None], joined, complete
+    return (basis / scale[:, None])[None], Derivatives.joined(found), complete
 
 
 def _unit(x: np.ndarray) -> np.ndarray:

@@ -57,7 +57,10 @@ def _bent(
 
     Each correction is the damped step for the part of the gradient that the model did not foresee.
     """
-    slope, trial = shape.along_axes(point.gradient), objective.at(point.x + shape.in_parameters(move))
+    slope, trial = (
+        shape.along_axes(point.gradient),
+        objective.at(point.x + shape.in_parameters(move)),
+    )
     give = np.divide(move, -slope, np.zeros_like(move), where=slope != 0)
     for _ in range(_CORRECTIONS):
         if not enough < trial.loss[0] < np.inf:

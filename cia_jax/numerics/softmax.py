@@ -97,7 +97,9 @@ class Distribution(NamedTuple):
         return (self.probability * surprise).sum(0)
 
 
-def boltzmann(x: Any, temperature: Array, weight: Any = None, peak: Any = None, keep: Callable | None = None) -> Distribution:
+def boltzmann(
+    x: Any, temperature: Array, weight: Any = None, peak: Any = None, keep: Callable | None = None
+) -> Distribution:
     """Probabilities in proportion to `weight · exp(x/β)`. If all of `x` is −inf they are all 0.
 
     `peak` is their maximum by default. If it is less, all that reach it are tied for the largest.

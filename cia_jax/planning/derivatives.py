@@ -58,7 +58,9 @@ def _values_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
 def _with_horizon(inputs: tuple[Terms, Any], slopes: tuple, solution: Solution) -> tuple:
     """A linear backward pass, whose transpose is written out so that XLA compiles it well."""
     like = jax.tree.map(jax.typeof, slopes)
-    return linear_map(_backward, functools.partial(_forward, like), (inputs, solution), slopes), None
+    return linear_map(
+        _backward, functools.partial(_forward, like), (inputs, solution), slopes
+    ), None
 
 
 def _backward(given: tuple, slopes: tuple) -> Array:
@@ -71,7 +73,7 @@ def _backward(given: tuple, slopes: tuple) -> Array:
 
     d_last = _last_change(given, slopes)
     one_step = functools.partial(_change, given, slopes)
-    one_step = hoisted(one_step, jnp.int32(0), d_last)
+    one_step = jax.checkpoint(hoisted(one_step, jnp.int32(0), d_last))
     start, steps = (d_last, blank_table(lanes, rows, d_last)), jnp.arange(rows - 1, dtype=jnp.int32)
     d_first, table = lax.scan(retreat, start, steps, reverse=True)[0]
     return write_row(table, d_first, 0)
@@ -92,7 +94,7 @@ def _forward(like: tuple, given: tuple, sources: Array) -> tuple:
 
     last = read_row(sources, jnp.int32(horizon), lanes)
     start, steps = (jnp.zeros_like(last), zeros), jnp.arange(horizon, dtype=jnp.int32)
-    one_step = hoisted(advance, *start, jnp.int32(0))
+    one_step = jax.checkpoint(hoisted(advance, *start, jnp.int32(0)))
     mass, total = lax.scan(lambda state, step: (one_step(*state, step), None), start, steps)[0]
     (gains,) = jax.linear_transpose(functools.partial(_last_change, given), zeros)(mass + last)
     return jax.tree.map(jnp.add, total, gains)
