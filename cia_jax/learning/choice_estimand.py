@@ -32,6 +32,8 @@ class ChoiceEstimand(Estimand):
     """From the vector to the plan that scores them."""
     reported: Callable[[np.ndarray], Plan] | None = None
     """From the reported numbers to the plan that users get, if that is another."""
+    by_choice: bool = True
+    """False in a mixture, whose terms are whole episodes."""
 
     @classmethod
     def of(
@@ -58,8 +60,8 @@ class ChoiceEstimand(Estimand):
             rows = Clustered(counts.choice, demos.counted, np.asarray(demos.episode))
         sample = Sample.of(counts.times, rows)
         if groups is not None:
-            sample = Sample(counts.times, groups[counts.index["task"]], size, rows)
-        terms: Any = Partial(_terms, program, jax.device_put(counts.index))
+            sample = Sample(counts.times, groups[counts.where["task"]], size, rows)
+        terms: Any = Partial(_terms, program, jax.device_put(counts.where))
         precision = narrowest(dtype, plan.temperature.dtype)
         # A small plan with no horizon is several factorisations, and its derivatives share one.
         direct = plan.horizon is None and plan.options.linear_solver == "dense"
@@ -77,7 +79,7 @@ class ChoiceEstimand(Estimand):
         return _plan(self.model, self.objective.rounded(x.ravel()))
 
     def require_possible(self, point: Point) -> None:
-        if (impossible := point.terms == -np.inf).any():
+        if self.by_choice and (impossible := point.terms == -np.inf).any():
             self.counts.require_allowed(self.plan(point.x))
             why = "which has probability 0: a fit needs a temperature above 0"
             self.counts.require_possible(impossible, why)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class ImpossibleChoiceError(ValueError):
 class Counts(NamedTuple):
     """How often each of C distinct choices was made. The last few may be padding."""
 
-    index: dict[str, np.ndarray]
+    where: dict[str, np.ndarray]
     """Each `[C]`: the choice's task, step, state and action, as far as the plan has such axes."""
     times: np.ndarray
     """`[C]`."""
@@ -35,8 +35,8 @@ class Counts(NamedTuple):
     def padded(self) -> "Counts":
         """With a length that other demonstrations of about this size share."""
         length = padded_length(len(self.times))
-        index = {name: padded(x, length, PADDING) for name, x in self.index.items()}
-        return self._replace(index=index, times=padded(self.times, length, 0))
+        index = {name: padded(x, length, PADDING) for name, x in self.where.items()}
+        return self._replace(where=index, times=padded(self.times, length, 0))
 
     def require_possible(self, impossible: np.ndarray, why: str) -> None:
         """Raises `ValueError` at the first row whose choice is flagged in `[C]`."""
@@ -51,10 +51,10 @@ class Counts(NamedTuple):
 
     def require_allowed(self, plan: Plan) -> None:
         """Raises `ValueError` at a choice that no member could make at any temperature."""
-        q = fetched(plan.q)
-        if "task" in self.index and not plan.batch_shape:
+        q: Any = fetched(plan.q)
+        if "task" in self.where and not plan.batch_shape:
             q = q[None]
-        impossible = q[..., *self.index.values()] == -np.inf
+        impossible = q[..., *self.where.values()] == -np.inf
         self.require_possible(
             impossible.reshape(-1, len(self.times)).all(0),
             "which cannot be chosen: it is forbidden or leads nowhere, or the episode has ended",
@@ -63,10 +63,7 @@ class Counts(NamedTuple):
 
 def counts_for(plan: Plan, demos: Demonstrations) -> Counts:
     """Checks the demonstrations against the shape of a plan, and counts them."""
-    sizes = sizes_for(plan, demos.step, demos.task)
-    if plan.horizon == 1:
-        *before, state, action = sizes.items()
-        sizes = dict([*before, ("step", 1), state, action])
+    sizes = sizes_for(plan, 0 if plan.horizon == 1 else demos.step, demos.task)
     return _count(demos, tuple(sizes.items()))
 
 

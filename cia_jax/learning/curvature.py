@@ -52,7 +52,7 @@ def measured(objective: Objective, point: Point, start: np.ndarray | None = None
         scale, basis, slopes = _along_every_parameter(objective, point)
         complete = True
     found = _assembled(objective, point, scale, basis, slopes, complete)
-    # Curvature along a weak axis is a small difference of large numbers, unless it is measured there.
+    # Curvature along a weak axis is a difference of large numbers, unless it is measured there.
     idle = (objective.sample.by_block(np.abs(found.scores)) == 0).sum(1)
     if ((found.spread**2 < 1e4 * objective.eps).sum(1) > idle).any():
         basis = basis @ found.principal

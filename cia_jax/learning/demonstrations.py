@@ -52,13 +52,15 @@ class Demonstrations:
         if episode is not None and not is_traced(episode):
             episode = _codes(episode)
         given = zip(_COLUMNS, (state, action, episode, step, task, weight), strict=True)
-        columns = {name: checks.as_array(name, x) for name, x in given if x is not None}
+        columns: dict[str, Any] = {
+            name: checks.as_array(name, x) for name, x in given if x is not None
+        }
         for name, x in columns.items():
             if x.ndim != 1:
                 raise ValueError(f"{name} has shape {x.shape}, but must be [row]")
             if len(x) != (rows := len(columns["state"])):
                 raise ValueError(f"{name} has shape {x.shape}, but state has {rows} rows")
-        sizes = {name: LARGEST for name in ("state", "action", "step", "task") if name in columns}
+        sizes = {name: LARGEST for name in columns if name not in ("episode", "weight")}
         columns |= checked_indices(columns, sizes)
         if weight is not None and not is_traced(weight):
             columns["weight"] = np.asarray(columns["weight"], np.float64)

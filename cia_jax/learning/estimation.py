@@ -16,7 +16,7 @@ from ..model.memory import require_memory
 from ..numerics.devices import fetched, placed, spread_of
 from ..planning.options import batch_shape, options_of
 from ..planning.plan import Plan
-from ..planning.solve import solve
+from ..planning.solve import plan_of, solve
 from .choice_estimand import ChoiceEstimand
 from .coordinates import Combinations, Coordinates, Logarithms
 from .demonstrations import Demonstrations, as_demonstrations
@@ -134,8 +134,8 @@ def fit_reward(
 ) -> Fit:
     """Fits the `[F]` weights in `reward = mdp.reward + features @ weights`, from zeros by default.
 
-    `features` is `[S, A, F]` or `[S, 1, F]`, with a leading axis if it differs by task. Their scales
-    and offsets do not matter.
+    `features` is `[S, A, F]` or `[S, 1, F]`, with a leading axis if it differs by task. Their
+    scales and offsets do not matter.
 
     With `types=K`, each episode is of one of K unobserved types, and the weights are `[K, F]`,
     largest type first. The best of so many `starts` is kept, the first of which is `init` if that
@@ -176,7 +176,7 @@ def fit_reward(
         missing = max(0, len(batch_shape(mdp, options)) + 3 - reward.ndim)
         reward = np.expand_dims(reward, tuple(range(1, 1 + missing))) if types else reward[0]
         reward = (fetched(mdp.reward) + reward).astype(dtype)
-        return solve(mdp.replace(reward=reward), **plan_options | {"throw": False})
+        return plan_of(changed := mdp.replace(reward=reward), options_of(changed, **plan_options))
 
     def weights_of(x: Array) -> Array:
         weights = jnp.matmul(matrix.astype(dtype), x, precision="highest")

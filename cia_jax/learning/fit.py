@@ -62,7 +62,7 @@ class Fit:
 
     @functools.cached_property
     def plan(self) -> Plan | None:
-        """The plan at the estimate, with a leading axis for any types. `fit_likelihood` has none."""
+        """The plan at the estimate, with any types on its first axis. None for `fit_likelihood`."""
         return self._source("its plan")[0].plan(self._x)
 
     def covariance(self, kind: str = "hessian") -> np.ndarray:
@@ -108,7 +108,7 @@ class Fit:
         """`params` with a leading axis: the estimates from episodes drawn with replacement.
 
         Without episodes it draws choices, or the units of `fit_likelihood`. Each refit starts from
-        this estimate. One that does not converge is NaN, as is a parameter that its data leave free.
+        this estimate. One that does not converge is NaN, as is whatever its data leave free.
         """
         key, replications = checks.key(key), checks.count("replications", replications, 1)
         estimand, _ = self._source("a bootstrap")
@@ -132,7 +132,7 @@ class Fit:
 
     def __getstate__(self) -> dict[str, Any]:
         """The results, worked out now, since the functions that they come from may not pickle."""
-        state = {"plan": self.plan, "_search": None}
+        state: dict[str, Any] = {"plan": self.plan, "_search": None}
         try:
             for kind in KINDS:
                 self._by_block(kind)

@@ -55,7 +55,7 @@ def log_likelihood(plan: Plan, demos: Demonstrations | Episodes) -> Array:
     if is_traced(demos):
         return _total(plan, _checked(plan, demos), demos.weight)
     counts = _counted(plan, demos)
-    return _refusing_impossible(_total(plan, counts.index, counts.times), plan, counts)
+    return _refusing_impossible(_total(plan, counts.where, counts.times), plan, counts)
 
 
 def episode_log_likelihood(
@@ -81,7 +81,7 @@ def episode_log_likelihood(
     if is_traced(table):
         return _by_episode(plan, _checked(plan, table), None, table.weight, rank, fits, shape)
     counts = _counted(plan, table)
-    totals = _by_episode(plan, counts.index, counts.choice, table.counted, rank, fits, shape)
+    totals = _by_episode(plan, counts.where, counts.choice, table.counted, rank, fits, shape)
     return _refusing_impossible(totals, plan, counts)
 
 

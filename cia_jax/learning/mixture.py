@@ -104,7 +104,7 @@ class Mixture:
                 np.tile(seen, n_starts), np.arange(n_starts).repeat(n_episodes), n_starts
             ),
         )
-        return _TypesEstimand(**vars(self.pooled) | {"objective": objective})
+        return dataclasses.replace(self.pooled, objective=objective, by_choice=False)
 
     def _starts(self, one: Ending, guess: np.ndarray | None, count: int) -> Iterator[np.ndarray]:
         """Types that differ as the episodes' own estimates do, and then by less and less.
@@ -114,9 +114,6 @@ class Mixture:
         """
         objective, centre = self.pooled.objective, one.found.point.x
         root = Uncertainty(objective, one, Coordinates()).root("sandwich")[0]
-        if one.escape.any():  # Its errors are then far larger than any difference between types.
-            root = np.diag(1 / one.found.scale[0]) / np.sqrt(objective.sample.n_clusters)
-            root = np.minimum(root, 1 / np.sqrt(objective.sample.n_clusters))
         draws = np.random.default_rng(0).standard_normal((count, self.n_types, len(root)))
         draws *= np.geomspace(0.3, 1, count)[:, None, None] * np.sqrt(objective.sample.n_clusters)
         offsets = (draws - draws.mean(1, keepdims=True)) @ root.T
@@ -168,17 +165,10 @@ class Mixture:
                 failures.append(f"types {first} and {second} coincide{advice}")
             elif lost < price:
                 notes.append(
-                    f"types {first} and {second} nearly coincide: merging them loses {lost:.2g} nats,"
-                    f" and the Bayesian information criterion charges {price:.2g} for a type"
+                    f"types {first} and {second} nearly coincide: merging them loses {lost:.2g}"
+                    f" nats, and the BIC charges {price:.2g} for a type"
                 )
         return failures, notes
-
-
-class _TypesEstimand(ChoiceEstimand):
-    """Its terms are episodes. The pooled fit has already shown that every choice is possible."""
-
-    def require_possible(self, point: Point) -> None:
-        pass
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ at the start, at the end and now and then, and in between it is updated from the
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -93,9 +94,7 @@ def _merged(block: np.ndarray, accepted: np.ndarray, new: Point, old: Point) -> 
     """`new` in the accepted blocks and `old` in the others."""
     if accepted.all() or not accepted.any():
         return new if accepted.all() else old
-    merged = {
-        name: np.where(accepted[block] if name == "terms" else accepted, a.T, b.T).T
-        for name, a, b in zip(Point._fields, new, old, strict=True)
-        if name != "slopes"
-    }
+    pairs: Any = zip(Point._fields[:-1], new, old, strict=False)  # The slopes are left out.
+    masks = {"terms": accepted[block]}
+    merged: Any = {name: np.where(masks.get(name, accepted), a.T, b.T).T for name, a, b in pairs}
     return Point(**merged)

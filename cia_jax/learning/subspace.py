@@ -25,8 +25,8 @@ def krylov_space(
     random = np.random.default_rng(0).standard_normal(len(x))
     travelled = np.stack([_unit(scale * (x - start[0])), _unit(scale * x)], 1)
     # The space grows until it solves `Hessian @ y = target` for each, to within its tolerance.
-    targets = point.gradient[0] / scale, travelled @ [1, 0.5], random
-    targets, tolerances = np.stack([*map(_unit, targets)], 1), [1e-2, 1e-3, 0.2 / np.sqrt(len(x))]
+    wanted = point.gradient[0] / scale, travelled @ [1, 0.5], random
+    targets, tolerances = np.stack([*map(_unit, wanted)], 1), [1e-2, 1e-3, 0.2 / np.sqrt(len(x))]
     most = min(len(x), _MOST, max(_FEWEST, _MOST_NUMBERS // (len(x) + len(point.terms))))
 
     basis, products, found = np.zeros((len(x), 0)), np.zeros((len(x), 0)), []

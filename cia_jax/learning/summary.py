@@ -1,7 +1,6 @@
 """The table of estimates, and directions written in the parameters' names."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -76,7 +75,7 @@ def sparsest(directions: np.ndarray) -> np.ndarray:
     return np.where(np.abs(rows) > 5e-3, rows, 0)
 
 
-def written(direction: np.ndarray, names: Sequence[str], *, signed: bool = False) -> str:
+def written(direction: np.ndarray, names: np.ndarray, *, signed: bool = False) -> str:
     """Such as "time - 0.5 toll". Unless `signed`, its first term is made positive."""
     present = np.flatnonzero(direction)
     if not len(present):

@@ -92,6 +92,6 @@ def escape_of(ending: Ending, coordinates: Coordinates) -> np.ndarray:
 
 
 def _involved(changes: np.ndarray, reach: np.ndarray, least: float) -> np.ndarray:
-    """`[B, r]`: the numbers with at least this share of the largest part in a change `[B, r, m]`."""
+    """`[B, r]`: those with this share of the largest part in any change `[B, r, m]`."""
     sizes = np.abs(changes) / np.maximum(reach, 1e-300)[..., None]
     return (sizes > least * sizes.max(1, keepdims=True)).any(2)

@@ -10,7 +10,7 @@ from ..model.mdp import MDP
 from ..numerics.devices import fetched
 from ..planning.options import Options
 
-# Features whose correlations have no eigenvalue below this are only scaled, which keeps them sparse.
+# If no eigenvalue of their correlations is below this, features are only scaled, and stay sparse.
 _INDEPENDENT = 1e-2
 
 

@@ -5,6 +5,7 @@ becomes a lane of its own, in which state 0 acts and every outcome leads to a fu
 own. The `per_` methods read the model's arrays, and any table of values, at just those places.
 """
 
+import functools
 import math
 from typing import Self
 
@@ -62,7 +63,7 @@ class Rows(Storage):
             return take(x, *index)
         # With several index arrays, XLA would first write them all out side by side.
         strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
-        return take(x.ravel(), sum(map(jnp.multiply, index, strides)))
+        return take(x.ravel(), functools.reduce(jnp.add, map(jnp.multiply, index, strides)))
 
     def per_lane(self, x: Array) -> Lanes:
         return self._read(x) if len(x) > 1 else x

@@ -72,8 +72,8 @@ def _backward(given: tuple, slopes: tuple) -> Array:
         return (one_step(step, d_ahead), write_row(table, d_ahead, step + 1)), None
 
     d_last = _last_change(given, slopes)
-    one_step = functools.partial(_change, given, slopes)
-    one_step = jax.checkpoint(hoisted(one_step, jnp.int32(0), d_last))
+    change = functools.partial(_change, given, slopes)
+    one_step = jax.checkpoint(hoisted(change, jnp.int32(0), d_last))
     start, steps = (d_last, blank_table(lanes, rows, d_last)), jnp.arange(rows - 1, dtype=jnp.int32)
     d_first, table = lax.scan(retreat, start, steps, reverse=True)[0]
     return write_row(table, d_first, 0)
@@ -103,7 +103,7 @@ def _forward(like: tuple, given: tuple, sources: Array) -> tuple:
 def _change(given: tuple, slopes: tuple, step: Array, d_ahead: Array) -> Array:
     """The change in one step's values, from that in the next step's."""
     inputs, solution = given
-    solved = Stage.of(*inputs, solution, step)
+    solved = Stage.of(inputs[0], inputs[1], solution, step)
     policy = solved.policy
 
     def bound(terms: Terms, step_reward: Array | None, ahead: Array) -> Array:

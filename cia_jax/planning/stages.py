@@ -90,7 +90,7 @@ class Stage:
         return shortcut_unless(cold, less_ties, lambda x: x, peak) if unrolled else less_ties(peak)
 
     def _kept(self, x: Any) -> Any:
-        """In a large model, `x` is stored, or XLA would compute it again in each action's kernel."""
+        """`x`, stored in a large model, or XLA would compute it again in each action's kernel."""
         return stored(x) if self.terms.dynamics.storage.unrolled else x
 
     def dynamics(self, tilted: bool) -> Dynamics:

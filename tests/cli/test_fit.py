@@ -84,3 +84,32 @@ def test_float64_is_refused_on_a_tpu(run, monkeypatch, line):
     monkeypatch.setattr("jax.default_backend", lambda: "tpu")
     status, _, err = run(f"{line} --float64")
     assert status == 1 and err.startswith("error: a TPU has no float64; leave out --float64")
+
+
+def people(*counts):
+    rows = (f"p{i},shop,a,{a}\np{i},shop,b,{b}\n" for i, (a, b) in enumerate(counts))
+    return "episode,state,action,weight\n" + "".join(rows)
+
+
+def test_two_types_that_are_far_apart_are_each_fitted_alone(run):
+    choices = people((20, 80), (90, 10), (90, 10), (90, 10))
+    _, fit = fitted(run, SHOP, choices, "--features bonus --types 2")
+    assert list(fit.index) == [f"{x} of type {k}" for x in ("bonus", "share") for k in (0, 1)]
+    np.testing.assert_allclose(fit["estimate"], [np.log(9) - 2, -np.log(4) - 2, 0.75, 0.25])
+    errors = np.array([300 * 0.09, 100 * 0.16, 64 / 3, 64 / 3]) ** -0.5
+    np.testing.assert_allclose(fit["standard_error"], errors, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("choices", "options", "message"),
+    [
+        (people(*[(75, 25)] * 4), "--features bonus --types 2", "types 0 and 1 coincide"),
+        (COUNTS, "--features bonus --types 2", "choices.csv has no column 'episode'"),
+        (COUNTS, "--learn-temperature --types 2", "its own --features"),
+        (COUNTS, "--features bonus --types 0", "--types"),
+    ],
+)
+def test_types_that_cannot_be_fitted(run, choices, options, message):
+    done, _ = fitted(run, SHOP, choices, options)
+    assert done.status != 0 and message in done.err
+    assert not Path("fit.csv").exists()

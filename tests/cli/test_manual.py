@@ -34,6 +34,10 @@ def test_the_examples_do_what_the_page_says(tmp_path):
     assert_recovered(fit, [-0.1, -0.2])
     assert_recovered(pd.read_json(tmp_path / "temperature.json"), [0.3])
 
+    types = pd.read_csv(tmp_path / "types.csv", index_col="parameter")["estimate"]
+    assert types["fare of type 0"] < 3 * types["fare of type 1"] < 0
+    assert types["share of type 1"] == pytest.approx(1 / 3, abs=1e-3)
+
     for name in re.findall(r"--plot (\S+)", script):
         assert imread(tmp_path / name)[..., :3].std() > 0.05, name
 
