@@ -111,7 +111,8 @@ def test_a_fit_crosses_processes(tmp_path):
     program = """
 import pickle, sys
 fit = pickle.load(open(sys.argv[1], "rb"))
-print(fit.summary("bhhh"), fit.standard_errors("sandwich"), fit.params, f"{fit.plan.policy[0, 0, 0]:.3f}")
+chance = f"{fit.plan.policy[0, 0, 0]:.3f}"
+print(fit.summary("bhhh"), fit.standard_errors("sandwich"), fit.params, chance)
 """
     done = subprocess.run(
         [sys.executable, "-c", program, tmp_path / "fit"], capture_output=True, text=True
