@@ -78,7 +78,9 @@ def nearby(start: np.ndarray, safer: np.ndarray | None = None) -> Iterator[np.nd
 
 def traced(function: Callable[[Array], Any], size: int, dtype: np.dtype) -> tuple[Program, Any]:
     """A function of the vector as a program, and the shapes of its result."""
-    return Program.trace(function, jax.ShapeDtypeStruct((size,), dtype))
+    # By default an accelerator would round a user's `features @ weights` to three digits.
+    with jax.default_matmul_precision("highest"):
+        return Program.trace(function, jax.ShapeDtypeStruct((size,), dtype))
 
 
 def traced_penalty(

@@ -157,10 +157,11 @@ class Mixture:
         # What the Bayesian information criterion charges for one more type.
         price = (len(self.matrix) + 1) * math.log(n_episodes) / 2
         for first, second in itertools.combinations(np.flatnonzero(~empty), 2):
-            x, pair = point.x.copy(), order[[first, second]]
-            own = x[0, : self._n_weights].reshape(self.n_types, -1)
-            own[pair] = np.average(own[pair], 0, shares[pair])
-            lost = (point.log_likelihood - objective.at(x).log_likelihood)[0]
+            pair = order[[first, second]]
+            # One type in place of both: between them, or the larger if the other is far out.
+            merged = (self._merged(point.x, pair, mix) for mix in (shares[pair], [1, 0]))
+            gaps = [point.log_likelihood - objective.at(x).log_likelihood for x in merged]
+            lost = np.fmin(*gaps)[0]
             if lost < _NEGLIGIBLE + point.noise[0]:
                 failures.append(f"types {first} and {second} coincide{advice}")
             elif lost < price:
@@ -169,6 +170,13 @@ class Mixture:
                     f" nats, and the BIC charges {price:.2g} for a type"
                 )
         return failures, notes
+
+    def _merged(self, x: np.ndarray, pair: np.ndarray, mix: Any) -> np.ndarray:
+        """The vector in which both types of the pair have this average of their weights."""
+        x = x.copy()
+        own = x[0, : self._n_weights].reshape(self.n_types, -1)
+        own[pair] = np.average(own[pair], 0, mix)
+        return x
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,5 +31,7 @@ def search(
         point, settled = descent.lbfgs(objective, point, max_iterations or 2000, report)
     found, budget = measured(objective, point, start), 1000 if many else max_iterations or 500
     if settled and many and Geometry.of(objective, found).is_saddle(objective.sample.total):
-        found, settled = follow_valley(objective, found, start, budget, report), False
-    return judge(objective, newton(objective, found, start, budget * settled, report), start)
+        stop = follow_valley(objective, found, start, budget, report)
+    else:
+        stop = newton(objective, found, start, budget if settled else 0, report)
+    return judge(objective, stop, start)

@@ -8,8 +8,6 @@ import numpy as np
 
 from .objective import Derivatives, Objective, Point
 
-# Curvature below this share of the diagonal's need not be told from 0.
-_SHIFT = 1e-7
 _FEWEST, _MOST, _MOST_NUMBERS = 32, 400, 2**26
 
 
@@ -26,9 +24,11 @@ def krylov_space(
     travelled = np.stack([_unit(scale * (x - start[0])), _unit(scale * x)], 1)
     # The space grows until it solves `Hessian @ y = target` for each, to within its tolerance.
     wanted = point.gradient[0] / scale, travelled @ [1, 0.5], random
-    targets, tolerances = np.stack([*map(_unit, wanted)], 1), [1e-2, 1e-3, 0.2 / np.sqrt(len(x))]
+    targets, tolerances = np.stack([*map(_unit, wanted)], 1), [1e-2, 1e-3, 5e-3 / np.sqrt(len(x))]
     most = min(len(x), _MOST, max(_FEWEST, _MOST_NUMBERS // (len(x) + len(point.terms))))
 
+    # Curvature below this share of the diagonal need not be told from 0.
+    shift = max(1e-6, 1e4 * objective.eps)
     basis, products, found = np.zeros((len(x), 0)), np.zeros((len(x), 0)), []
     residuals, complete = np.hstack([targets, travelled]), False
     while not complete and basis.shape[1] < most:
@@ -39,7 +39,7 @@ def krylov_space(
         basis, products = np.hstack([basis, new]), np.hstack([products, product])
         if not np.isfinite(product).all():
             break
-        shifted = products + _SHIFT * basis
+        shifted = products + shift * basis
         solved = np.linalg.solve(basis.T @ shifted, basis.T @ targets)
         residuals = targets - shifted @ solved
         unsolved = np.linalg.norm(residuals, axis=0) > tolerances

@@ -12,11 +12,12 @@ from .curvature import Curvature, measured
 from .geometry import Geometry
 from .newton import resized
 from .objective import Objective, Point
+from .verdict import Stop, Verdict
 
 _CORRECTIONS = 6
 _IDLE = 40
 # The second derivatives that it may measure in all, counted in directions.
-_MOST_DIRECTIONS = 40_000
+_MOST_DIRECTIONS = 80_000
 
 
 def follow_valley(
@@ -25,7 +26,7 @@ def follow_valley(
     start: np.ndarray,
     max_iterations: int,
     report: Callable[[Point], None],
-) -> Curvature:
+) -> Stop:
     """Minimises one block from a measured point, and measures again after every step."""
     radius, idle, best, spent = np.ones(1), 0, found.point.loss[0], 0
     shape = Geometry.for_valleys(objective, found)
@@ -47,7 +48,9 @@ def follow_valley(
                 break
         gained = trial.loss[0] < best - noise[0]
         best, idle = (trial.loss[0], 0) if gained else (best, idle + 1)
-    return found
+    reason = Verdict.STALLED if idle == _IDLE else Verdict.OUT_OF_ITERATIONS
+    reason = reason if found.complete else Verdict.UNCONFIRMED
+    return Stop(found, Geometry.of(objective, found), [reason])
 
 
 def _bent(

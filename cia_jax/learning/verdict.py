@@ -9,7 +9,10 @@ import numpy as np
 from .curvature import Curvature
 from .geometry import Geometry
 from .objective import Objective, Point
-from .sensitivity import scale_since
+from .sensitivity import scale_since, sensitivity
+
+# The share of a step that a probe goes back, short of an origin at which a ratio would be 0 / 0.
+_BACK = 0.9
 
 
 class Verdict(enum.Enum):
@@ -72,7 +75,7 @@ def judge(objective: Objective, stop: Stop, start: np.ndarray) -> Ending:
     for way in _ways_out(objective, stop, start):
         way = way * (stopped & ~escape.any(1))[:, None]
         if way.any():
-            ahead, behind = (objective.at(point.x + t * way).loss - point.loss for t in (1, -0.9))
+            ahead, behind = (objective.at(point.x + t * way).loss - point.loss for t in (1, -_BACK))
             level = ahead <= slack + np.clip(behind / 1000, 0, 100 * near)
             endless = level & (slack + near < behind) & (behind < np.inf)
             escape = np.where(endless[:, None], way, escape)
@@ -112,9 +115,9 @@ def _ways_out(objective: Objective, stop: Stop, start: np.ndarray) -> Iterator[n
     root = np.sqrt(1e-2 * np.abs(bends) + total * max(100 * objective.eps, 1e-7))[:, None]
     information = objective.sample.outer_product(found.scores) + found.prior
     loudness, axes = np.linalg.eigh((turn / root).mT @ information @ (turn / root))
-    if not (loudness < 1).any():
-        return
     x, gradient, scale = found.point.x, found.point.gradient, found.scale
+    if not (loudness < 1).any() and found.basis.shape[2] == x.shape[1]:
+        return
     if len(x) == 1:
         scale = np.maximum(scale, scale_since(objective, start, x))
     quiet = scale[..., None] * (found.basis @ (turn / root) @ (axes * (loudness < 1)[:, None]))
@@ -122,3 +125,6 @@ def _ways_out(objective: Objective, stop: Stop, start: np.ndarray) -> Iterator[n
     onward = shape.in_parameters(shape.step(gradient, np.full(len(x), np.inf))[0])
     ways = scale[..., None] * np.stack([20 * onward, x - start, x], -1)
     yield from np.moveaxis(quiet @ (np.linalg.pinv(quiet) @ ways), -1, 0) / scale
+    # A parameter may be so far out that it has next to no effect. Going back takes it to 0.
+    idle = x**2 * sensitivity(objective, x) < objective.near if len(x) == 1 else found.spread == 0
+    yield x * idle / _BACK

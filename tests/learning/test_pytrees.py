@@ -172,7 +172,7 @@ def test_rows_chosen_under_jit():
 
 
 def test_episodes_that_end_early_and_those_of_a_failed_plan():
-    mdp = MDP.replace(terminal=np.arange(6) == 0)
+    mdp = MDP.replace(terminal=np.arange(6) >= 4)
     plan = cia.solve(mdp, temperature=np.array([0.5, 2.0]), horizon=4)
     seen = cia.rollout(jax.random.key(0), plan, 9)
     assert (seen.action < 0).any()

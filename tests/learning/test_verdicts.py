@@ -125,6 +125,14 @@ def test_the_verdict_is_the_same_at_more_sizes(size, dtype):
     check_verdicts(size, [1, 2])
 
 
+@pytest.mark.parametrize("size", [10, 70])
+def test_a_start_that_is_far_along_an_asymptote(size):
+    x, y = sample("rare", size, 0)
+    for far in -10, -30, -50, -100, -2000:
+        fit = cia.fit_likelihood(binary, far * np.eye(size)[1], x, y)
+        assert fit.message.endswith("keeps rising along -params[1]")
+
+
 @pytest.mark.parametrize("size", [1, 80])
 def test_a_saddle_is_not_an_optimum(size):
     x, y = sample("plain", size + 1, 0)
