@@ -36,6 +36,14 @@ class Curvature(NamedTuple):
     complete: bool
     """Whether the basis holds every direction that matters."""
 
+    def rounding(self, objective: Objective) -> np.ndarray:
+        """`[B]`: how far merely rounding the parameters moves them, in standard errors.
+
+        It is also about the noise that their sums with the data leave in the loss.
+        """
+        size = np.linalg.norm(self.point.x * self.scale, axis=1)
+        return np.sqrt(objective.sample.total) * objective.eps * size
+
 
 def measured(objective: Objective, point: Point, start: np.ndarray | None = None) -> Curvature:
     """The curvature at a feasible point.

@@ -37,7 +37,6 @@ class Demonstrations:
     step: Any
     task: Any
     weight: Any
-    _inherited: "EpisodeCount | None" = None
 
     def __init__(
         self,
@@ -78,7 +77,8 @@ class Demonstrations:
         """From episodes of any lengths, each a pair `(states, actions)` that begins at step 0.
 
         `states` may end with the state in which the episode stopped. `task` and `weight` have one
-        entry for each episode.
+        entry for each episode. A weight repeats the rows within their episode, so to count an
+        episode as several in a mixture or a bootstrap, list it several times.
         """
         states, actions = [], []
         for i, episode in enumerate(episodes):
@@ -157,13 +157,6 @@ class Demonstrations:
         weight = 1.0 if self.weight is None else np.asarray(self.weight, float)
         return weight * (np.asarray(self.action) != PADDING)
 
-    @functools.cached_property
-    def episode_count(self) -> "EpisodeCount":
-        """The number of episodes, which a table that was passed into `jit` still knows."""
-        known = isinstance(self.episode, np.ndarray | jax.Array) and not is_traced(self.episode)
-        inherited = None if known else self._inherited
-        return inherited or EpisodeCount(self.episode if known else None)
-
     def __len__(self) -> int:
         return len(self.state)
 
@@ -192,49 +185,15 @@ class Demonstrations:
             leaves["episode"] = np.unique(labels, return_inverse=True)[1]
         return leaves
 
-    def tree_flatten_with_keys(self) -> tuple[list, "EpisodeCount"]:
+    def tree_flatten_with_keys(self) -> tuple[list, None]:
         keyed = [(jax.tree_util.GetAttrKey(name), x) for name, x in self._leaves.items()]
-        return keyed, self.episode_count
+        return keyed, None
 
     @classmethod
-    def tree_unflatten(cls, count: "EpisodeCount", leaves: Iterable[Any]) -> Self:
+    def tree_unflatten(cls, _: None, leaves: Iterable[Any]) -> Self:
         self = object.__new__(cls)
-        vars(self).update(zip(_COLUMNS, leaves, strict=True), _inherited=count)
+        vars(self).update(zip(_COLUMNS, leaves, strict=True))
         return self
-
-
-class EpisodeCount:
-    """The number of distinct labels, as static data that recompiles only the code that reads it.
-
-    It is the shape of `episode_log_likelihood`, and must then be in the key of `jit`'s cache. All
-    other code must compile once for all minibatches of so many rows. So two counts are equal until
-    one of them has been read.
-    """
-
-    def __init__(self, labels: Any) -> None:
-        self._labels, self._was_read = labels, False
-
-    def read(self) -> int | None:
-        """The number, or None if the labels were never known."""
-        self._was_read = True
-        return self._number
-
-    @functools.cached_property
-    def _number(self) -> int | None:
-        if self._labels is None:
-            return None
-        # In a stack of tables, it is the most that any has.
-        labels = np.sort(self._labels, -1)
-        return 1 + int((labels[..., 1:] != labels[..., :-1]).sum(-1).max())
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, EpisodeCount):
-            return NotImplemented
-        # A cached program that read one count now stands for the other, which is read as well.
-        return not (self._was_read or other._was_read) or self.read() == other.read()
-
-    def __hash__(self) -> int:
-        return 0
 
 
 def as_demonstrations(demos: Any) -> Demonstrations:

@@ -19,6 +19,7 @@ from ..planning.plan import Plan
 from ..planning.solve import plan_of, solve
 from .choice_estimand import ChoiceEstimand
 from .coordinates import Combinations, Coordinates, Logarithms
+from .data import for_jax
 from .demonstrations import Demonstrations, as_demonstrations
 from .estimand import Estimand, narrowest, nearby, traced, traced_penalty
 from .fit import Fit
@@ -47,7 +48,7 @@ def fit_likelihood(
         function: gives `[N]`, the log-likelihood of each independent unit, such as an episode or a
             person. JAX must be able to differentiate it twice.
         init: any pytree of numbers. If the likelihood is not finite there, others are tried.
-        data: passed on, with NumPy arrays of numbers as JAX arrays.
+        data: passed on, with NumPy arrays and pandas series of numbers as JAX arrays.
         penalty: a function of the parameters, subtracted from the total log-likelihood.
         optimizer: any optax optimiser. The default needs no tuning: Newton's method with BFGS
             updates, which for more than 24 parameters follows L-BFGS.
@@ -59,7 +60,7 @@ def fit_likelihood(
     settings = Settings(optimizer, max_iterations, progress)
     parameters, start = Parameters.of(init, names, "params")
     require_known(data)
-    data = jax.tree.map(_as_jax, data, is_leaf=lambda x: isinstance(x, Demonstrations))
+    data = for_jax(data)
     size, dtype = parameters.size, parameters.dtype
     terms, like = traced(lambda x: function(parameters.shaped(x), *data), size, dtype)
     shape = getattr(like, "shape", None)
@@ -77,16 +78,6 @@ def fit_likelihood(
     sample = Sample.of(np.ones(shape))
     objective = Objective(terms, cost, sample, dtype, narrowest(dtype, like.dtype))
     return settings.fit(Estimand(objective, parameters, Coordinates()), nearby(start[None]))
-
-
-def _as_jax(x: Any) -> Any:
-    """A NumPy array cannot be indexed by a traced one."""
-    if not (isinstance(x, np.ndarray) and x.dtype.kind in "biuf"):
-        return x
-    moved = jax.device_put(x)
-    if x.dtype.kind in "iu" and moved.dtype != x.dtype and (np.asarray(moved) != x).any():
-        raise ValueError(f"the data hold integers that are too large for {moved.dtype}")
-    return moved
 
 
 def fit_model(
@@ -162,9 +153,14 @@ def fit_reward(
     checks.require("init", init, checks.FINITE, ["index"] * init.ndim)
     parameters, _ = Parameters.of(np.zeros(size, dtype), names, "weight")
 
-    # An optimiser of the user's must see the weights themselves.
-    whitening = optimizer is None or types is not None
-    own, matrix = whitened(features, mdp, options) if whitening else (features, np.eye(size))
+    demos = as_demonstrations(demos)
+    require_known(demos)
+    if optimizer is None:
+        own, matrix, offset = whitened(features, mdp, options, demos)
+    elif types is None:  # The user's optimiser must see the weights themselves.
+        own, matrix, offset = features, np.eye(size), np.zeros(1)
+    else:
+        raise ValueError("optimizer cannot be used with types, whose starts take Newton's method")
     own = jax.device_put(own.astype(dtype), spread)
 
     def model(x: Array) -> Plan:
@@ -172,7 +168,12 @@ def fit_reward(
 
     def reported(weights: np.ndarray) -> Plan:
         """In float64 on the host, where large terms can cancel. Any types get a leading axis."""
-        reward = np.moveaxis(features @ weights.reshape(-1, size).T, -1, 0)
+        weights = weights.reshape(-1, size).T
+        reward, shared = features @ weights, (offset + np.zeros(size)) @ weights
+        # An offset whose rounding would change the policy is left out of the values.
+        if np.finfo(dtype).eps * np.abs(shared).max() > 1e-4 * fetched(options.temperature).min():
+            reward = (features - offset) @ weights
+        reward = np.moveaxis(reward, -1, 0)
         missing = max(0, len(batch_shape(mdp, options)) + 3 - reward.ndim)
         reward = np.expand_dims(reward, tuple(range(1, 1 + missing))) if types else reward[0]
         reward = (fetched(mdp.reward) + reward).astype(dtype)
@@ -184,7 +185,7 @@ def fit_reward(
 
     cost = traced_penalty(penalty, weights_of, (1, size), dtype)
     estimand = dataclasses.replace(
-        ChoiceEstimand.of(model, cost, parameters, Combinations(matrix), as_demonstrations(demos)),
+        ChoiceEstimand.of(model, cost, parameters, Combinations(matrix), demos),
         reported=reported,
     )
     # If the start has no finite solution, each feature is made a cost of about one temperature.

@@ -114,6 +114,10 @@ class Fit:
         estimand, _ = self._source("a bootstrap")
         if not self.converged:
             raise ValueError(f"a bootstrap needs a fit that converged, but {self.message}")
+        if (most := estimand.objective.sample.n_clusters.max()) < 2:
+            raise ValueError(
+                f"a bootstrap needs at least 2 episodes or counted choices, but there are {most:g}"
+            )
         rng, estimates = np.random.default_rng(np.asarray(jax.random.key_data(key))), []
         for _ in range(replications):
             sample = estimand.objective.sample.resampled(rng)

@@ -39,22 +39,24 @@ def sizes_for(plan: Plan, step: Any, task: Any) -> dict[str, int]:
 def checked_indices(given: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
     """The arrays that `sizes` names. Raises `ValueError` at a known entry that is out of range.
 
-    A row of padding may hold −1 in any column.
+    A row of padding may hold anything in its other columns.
     """
     found = {name: given[name] for name in sizes}
     known = {name: np.asarray(x) for name, x in found.items() if not is_traced(x)}
-    padding = known["action"] == PADDING if "action" in known else True
     for name, x in known.items():
         x = x.view(np.int8) if x.dtype == bool else x
-        bad = ~(_in_range(x, sizes[name]) | (padding & (x == PADDING)))
-        if bad.any():
+        # With traced actions, −1 is what marks the other columns of such a row.
+        fits, padding = _in_range(x, sizes[name]), known.get("action", x) == PADDING
+        if (bad := ~(fits | padding)).any():
             index, limit = checks.first(bad), sizes[name]
             raise ValueError(
                 f"{checks.place(name, index, ['row', 'column'][: bad.ndim])} is"
                 f" {np.broadcast_to(x, bad.shape)[index]}, but must be a whole number from 0"
                 f" to {limit - 1}"
             )
-        found[name] = x.astype(np.int64, copy=False)
+        found[name] = (x if fits.all() else np.where(fits, x, np.int64(PADDING))).astype(
+            np.int64, copy=False
+        )
     return found
 
 

@@ -67,8 +67,8 @@ def episode_log_likelihood(
 
     Args:
         plan, demos: as for `log_likelihood`.
-        episodes: N, which must be given if the labels were computed from traced values. Places
-            that no episode needs hold 0, and if there are too few, all are NaN.
+        episodes: N, which must be given if the labels are traced, as in an argument of `jit`.
+            Places that no episode needs hold 0, and if there are too few, all are NaN.
     """
     plan, table = require_plan(plan), as_demonstrations(demos)
     if table.episode is None:
@@ -130,12 +130,13 @@ def _ranked(demos: Demonstrations, given: int | None) -> tuple[int, Any, Any]:
         if given is not None and given < len(labels):
             raise ValueError(f"episodes is {given}, but the demonstrations hold {len(labels)}")
         return given or len(labels), rank, True
-    if (n_episodes := given or demos.episode_count.read()) is None:
+    if given is None:
         raise ValueError(
-            "the episode labels were computed from traced values, so give their number as episodes="
+            "the episode labels are traced, and their number sets the shape of the result: give it"
+            " as episodes=, or close over the demonstrations"
         )
     rank = jnp.unique(demos.episode, return_inverse=True, size=len(demos))[1]
-    return n_episodes, rank, rank.max() < n_episodes
+    return given, rank, rank.max() < given
 
 
 def _weighted(terms: Array, weight: Array | None) -> Array:

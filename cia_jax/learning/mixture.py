@@ -1,7 +1,6 @@
 """Finite mixtures: each episode is of one of K unobserved types, each with its own weights."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -55,26 +54,25 @@ class Mixture:
         """
         if self.pooled.counts.demos.episode is None:
             raise ValueError("types belong to episodes, so the choices need an episode column")
-        count = count if self.n_types > 1 else 1
+        count, budget = count if self.n_types > 1 else 1, settings.max_iterations
         with settings.history() as history:
 
             def report(point: Point) -> None:
                 history(point.log_likelihood.max())
 
-            one = search(self.pooled.objective, self.pooled.feasible(starts), report)
+            one = search(self.pooled.objective, self.pooled.feasible(starts), report, budget)
             rivals = self._estimand(count)
             point = rivals.feasible(self._starts(one, guess, count))
             point = newton(
                 rivals.objective,
                 measured(rivals.objective, point),
                 point.x,
-                _START_ITERATIONS,
+                budget or _START_ITERATIONS,
                 report,
             ).found.point
             estimand = self._estimand(1)
             best = estimand.objective.at(point.x[[np.argmin(point.loss)]])
-            optimizer = settings.optimizer_for(lambda x: x)
-            ending = search(estimand.objective, best, report, settings.max_iterations, optimizer)
+            ending = search(estimand.objective, best, report, budget)
         return self._result(estimand, ending, history.log_likelihoods)
 
     @property
@@ -156,12 +154,12 @@ class Mixture:
         failures, notes = [f"type {k} is empty{advice}" for k in np.flatnonzero(empty)], []
         # What the Bayesian information criterion charges for one more type.
         price = (len(self.matrix) + 1) * math.log(n_episodes) / 2
-        for first, second in itertools.combinations(np.flatnonzero(~empty), 2):
-            pair = order[[first, second]]
-            # One type in place of both: between them, or the larger if the other is far out.
-            merged = (self._merged(point.x, pair, mix) for mix in (shares[pair], [1, 0]))
-            gaps = [point.log_likelihood - objective.at(x).log_likelihood for x in merged]
-            lost = np.fmin(*gaps)[0]
+        present = np.flatnonzero(~empty)
+        for place, second in enumerate(present[1:], 1):
+            pairs = {first: order[[first, second]] for first in present[:place]}
+            lost, first = min(
+                (self._lost(objective, point, pair, shares), k) for k, pair in pairs.items()
+            )
             if lost < _NEGLIGIBLE + point.noise[0]:
                 failures.append(f"types {first} and {second} coincide{advice}")
             elif lost < price:
@@ -171,12 +169,17 @@ class Mixture:
                 )
         return failures, notes
 
-    def _merged(self, x: np.ndarray, pair: np.ndarray, mix: Any) -> np.ndarray:
-        """The vector in which both types of the pair have this average of their weights."""
-        x = x.copy()
-        own = x[0, : self._n_weights].reshape(self.n_types, -1)
-        own[pair] = np.average(own[pair], 0, mix)
-        return x
+    def _lost(
+        self, objective: Objective, point: Point, pair: np.ndarray, shares: np.ndarray
+    ) -> float:
+        """The log-likelihood lost if one type stands for both: their mean, or else the larger."""
+        gaps = []
+        for mix in shares[pair], [1, 0]:
+            x = point.x.copy()
+            own = x[0, : self._n_weights].reshape(self.n_types, -1)
+            own[pair] = np.average(own[pair], 0, mix)
+            gaps.append(point.loss[0] - objective.at(x).loss[0])
+        return -max(gaps)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,13 +45,12 @@ def newton(
         if done.all() or not left or not (found.complete or found is first):
             break
         active, settled = ~done, decrement <= near
+        noise = point.noise + 2 * found.rounding(objective)
         for _ in range(min(round_length, left)):
             move, expected = shape.step(point.gradient, radius)
             move, left = move * active[:, None], left - 1
             trial = objective.at(point.x + shape.in_parameters(move))
-            accepted, new_radius = resized(
-                radius, move, expected, point.loss - trial.loss + point.noise
-            )
+            accepted, new_radius = resized(radius, move, expected, point.loss - trial.loss + noise)
             accepted, radius = accepted & active, np.where(active, new_radius, radius)
             stride = np.where(accepted, np.linalg.norm(move, axis=1), stride)
             blocked = (trial.loss == np.inf) | (blocked & (expected < decrement / 4))

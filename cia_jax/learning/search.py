@@ -12,6 +12,7 @@ from .verdict import Ending, judge
 
 # With more parameters than this, L-BFGS gets close for less than the Hessians would cost.
 NEWTON_PARAMETERS = 24
+_RESTARTS = 4
 
 
 def search(
@@ -22,8 +23,39 @@ def search(
     optimizer: descent.Optimizer | None = None,
 ) -> Ending:
     """Minimises the objective, and judges where that ends."""
-    start, (n_blocks, n) = point.x, point.x.shape
     report(point)
+    ending = _descend(objective, point, report, max_iterations, optimizer)
+    for _ in range(_RESTARTS if optimizer is None and len(point.x) == 1 else 0):
+        if (lower := _beyond(objective, ending)) is None:
+            break
+        report(lower)
+        ending = _descend(objective, lower, report, max_iterations, None)
+    return ending
+
+
+def _beyond(objective: Objective, ending: Ending) -> Point | None:
+    """A lower point far along what looked like an asymptote, if there is one.
+
+    A few huge features, as price an action out, first hide what the others say.
+    """
+    best = point = ending.found.point
+    slack = point.noise + 100 * objective.near
+    for power in range(1, 13 if ending.escape.any() else 0):
+        trial = objective.at(point.x + 10.0**power * ending.escape)
+        if trial.loss > best.loss + slack:
+            break
+        best = min(best, trial, key=lambda p: p.loss[0])
+    return best if best.loss < point.loss - slack else None
+
+
+def _descend(
+    objective: Objective,
+    point: Point,
+    report: Callable[[Point], None],
+    max_iterations: int | None,
+    optimizer: descent.Optimizer | None,
+) -> Ending:
+    start, (n_blocks, n) = point.x, point.x.shape
     many, settled = n > NEWTON_PARAMETERS and n_blocks == 1, optimizer is None
     if optimizer is not None:
         point = optimizer.minimise(objective, point, max_iterations or 2000, report)

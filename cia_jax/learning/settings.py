@@ -1,7 +1,7 @@
 """How a fit is to search, and the one routine that every fit runs."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
@@ -26,11 +26,6 @@ class Settings:
     def __post_init__(self) -> None:
         if self.max_iterations is not None:
             checks.count("max_iterations", self.max_iterations, 1)
-        self.optimizer_for(lambda x: x)
-
-    def optimizer_for(self, shaped: Callable) -> Optimizer | None:
-        """The user's optimiser, if any, for the pytree that `shaped` makes of a vector."""
-        return None if self.optimizer is None else Optimizer(self.optimizer, shaped)
 
     def history(self) -> closing[History]:
         """A record of the iterations, shown as they go."""
@@ -38,12 +33,14 @@ class Settings:
 
     def fit(self, estimand: Estimand, starts: Iterator[np.ndarray]) -> Fit:
         """Searches from the first of the starts that is feasible."""
+        shaped = estimand.parameters.shaped
+        optimizer = None if self.optimizer is None else Optimizer(self.optimizer, shaped)
         with self.history() as history:
             ending = search(
                 estimand.objective,
                 estimand.feasible(starts),
                 lambda point: history(point.log_likelihood.sum()),
                 self.max_iterations,
-                self.optimizer_for(estimand.parameters.shaped),
+                optimizer,
             )
         return Fit(estimand, ending, history.log_likelihoods)

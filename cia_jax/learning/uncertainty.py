@@ -36,8 +36,11 @@ class Uncertainty:
         covariance = reported @ inner @ reported.mT
         unknown = _involved(self._pushed(self._found.basis @ loose), self._reach, _INVOLVED)
         unknown |= self._escaping
-        if kind == "sandwich":  # One cluster's score is 0 at the optimum, and so says nothing.
-            unknown |= (self._objective.sample.n_clusters == 1)[:, None]
+        few = self._objective.sample.n_clusters <= axes.shape[1]
+        if kind == "sandwich" and few.any():
+            # So few clusters can each be fitted exactly, and their scores of 0 then say nothing.
+            modelled = np.diagonal(self.covariance("hessian"), 0, 1, 2)
+            unknown |= few[:, None] & (np.diagonal(covariance, 0, 1, 2) < 1e-4 * modelled)
         covariance = np.where(unknown[:, None] | unknown[..., None], np.nan, covariance)
         variance = np.where(unknown, np.inf, np.maximum(np.diagonal(covariance, 0, 1, 2), 0))
         return np.where(np.eye(variance.shape[1], dtype=bool), variance[:, None], covariance)

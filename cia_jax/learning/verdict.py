@@ -66,8 +66,7 @@ def judge(objective: Objective, stop: Stop, start: np.ndarray) -> Ending:
         saddle &= (decrement <= near) & _leads_down(objective, point, shape)
     arrived = found.sound & (decrement <= near)
     stopped = arrived | np.array([reason is Verdict.STALLED for reason in reasons])
-    # How far merely rounding the parameters to their type moves them, in standard errors.
-    rounding = np.sqrt(total) * objective.eps * np.linalg.norm(point.x * found.scale, axis=1)
+    rounding = found.rounding(objective)
 
     # On an asymptote the gradient vanishes too. Far along it the loss is no higher, and far back
     # it is. That tells it from a flat direction, and from a true optimum.

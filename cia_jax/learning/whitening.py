@@ -1,67 +1,104 @@
 """Features on any scale or offset, turned into ones that float32 can fit.
 
 Raw years and their squares differ from a straight line only in their sixth digit. So a fit works
-with combinations of the features that are uncorrelated and of size 1, found here in float64.
+with combinations of the features that are uncorrelated and of size 1, found here in float64. What
+is ordinary is judged from the choices that were made, since other entries may be huge fillers.
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..model.mdp import MDP
 from ..numerics.devices import fetched
 from ..planning.options import Options
+from .demonstrations import Demonstrations
 
 # If no eigenvalue of their correlations is below this, features are only scaled, and stay sparse.
 _INDEPENDENT = 1e-2
+# Medians are taken over about this many choices.
+_FEW = 2000
 
 
-def whitened(features: np.ndarray, mdp: MDP, options: Options) -> tuple[np.ndarray, np.ndarray]:
-    """New features, and the matrix that takes their weights to those of the given ones.
+class Whitened(NamedTuple):
+    """Features that give the same policies as the user's."""
 
-    Both give the same policy. A combination that is zero, to the rounding of the given type, comes
-    out as exactly zero.
-    """
+    features: np.ndarray
+    matrix: np.ndarray
+    """`[F, F]`: takes their weights to those of the user's."""
+    offset: np.ndarray
+    """What was first taken off the user's, which changes values and no policy."""
+
+
+def whitened(features: np.ndarray, mdp: MDP, options: Options, demos: Demonstrations) -> Whitened:
+    """A combination that is zero, to the rounding of the given type, comes out as exactly zero."""
     eps = np.finfo(features.dtype if features.dtype.kind == "f" else float).eps
-    given, shape = features.astype(float), features.shape
-    rows = _centred(given, mdp, options).reshape(-1, shape[-1])
-    scale = np.array([_typical(column) for column in rows.T])
+    given, size = features.astype(float), features.shape[-1]
+    chosen, matters = _chosen(given.shape, demos), _matters(given.shape[:-1], mdp)
+    offset = _offset(given, given[chosen].reshape(-1, size), matters, mdp, options)
+    centred = (given - offset) * matters[..., None]
+    rows = centred.reshape(-1, size)
+    scale = _typical(centred[chosen].reshape(-1, size), _typical(rows, 1))
     rows = rows / scale
-    # A few huge entries, as stand in for actions that are never taken, must not hide the others.
-    damping = 1 / np.maximum(np.abs(rows).max(1, keepdims=True) / 8, 1)
+    # Huge entries, as price an action out, must not hide the others.
+    damping = matters.reshape(-1, 1) / np.maximum(np.abs(rows).max(1, keepdims=True) / 8, 1)
     damped = rows * damping
-    gram = damped.T @ damped
-    length = np.sqrt(np.diagonal(gram))
-    present = np.flatnonzero(length)
-    correlation = (gram / np.outer(*[np.where(length, length, 1)] * 2))[np.ix_(present, present)]
     rounding = eps * np.linalg.norm(given.reshape(rows.shape) * damping / scale, axis=0)
-    matrix, kept = np.eye(shape[-1]), length > rounding
-    if len(present) and np.linalg.eigvalsh(correlation)[0] < _INDEPENDENT:
-        _, sizes, axes = np.linalg.svd(np.linalg.qr(damped[:, present] / length[present], "r"))
+    length = np.linalg.norm(damped, axis=0)
+    matrix, kept = np.eye(size), length > rounding
+    present = np.flatnonzero(kept)
+    unit = damped[:, present] / length[present]
+    if len(present) and np.linalg.eigvalsh(unit.T @ unit)[0] < _INDEPENDENT:
+        _, sizes, axes = np.linalg.svd(np.linalg.qr(unit, "r"))
         sizes, axes = np.pad(sizes, (0, len(present) - len(sizes))), axes.T / length[present, None]
         kept[present] = real = sizes > rounding[present] @ np.abs(axes) + 1e-14 * sizes[0]
         matrix[np.ix_(present, present)] = axes * np.sqrt(len(rows)) / np.where(real, sizes, 1)
         rows = rows @ matrix
-    return (rows * kept).reshape(shape), matrix / scale[:, None]
+    return Whitened((rows * kept).reshape(given.shape), matrix / scale[:, None], offset)
 
 
-def _typical(column: np.ndarray) -> float:
-    """A power of 2 near the size of the entries that are not 0, so that dividing is exact."""
-    sizes = np.abs(column[column != 0])
-    return 2.0 ** np.round(np.log2(np.median(sizes[:: 1 + len(sizes) // 999]))) if sizes.size else 1
+def _chosen(shape: tuple[int, ...], demos: Demonstrations) -> tuple[Any, ...]:
+    """An index of some of the observed choices' features. The fit checks the rows later."""
+    rows = np.flatnonzero(demos.counted)
+    rows = rows[:: 1 + 2 * (len(rows) // _FEW)]
+    columns = [demos.state, demos.action]
+    if demos.task is not None and len(shape) > 3:
+        columns.insert(0, demos.task)
+    places = zip(columns, shape[-1 - len(columns) : -1], strict=True)
+    return ..., *(np.asarray(x)[rows].clip(0, n - 1) for x, n in places), slice(None)
 
 
-def _centred(features: np.ndarray, mdp: MDP, options: Options) -> np.ndarray:
-    """Less an offset that all choices share, and that so changes no policy.
+def _matters(shape: tuple[int, ...], mdp: MDP) -> np.ndarray:
+    """`[..., S, A]`: false where no task may act so, and the features then have no effect."""
+    allowed = (fetched(mdp.reward) > -np.inf) & ~fetched(mdp.terminal)[..., None]
+    if mdp.action_prior is not None:
+        allowed = allowed & (fetched(mdp.action_prior) > 0)
+    allowed = allowed.reshape(-1, *allowed.shape[-2:]).any(0)
+    return np.broadcast_to(allowed.any(1, keepdims=True) if shape[-1] == 1 else allowed, shape)
+
+
+def _typical(rows: np.ndarray, otherwise: Any) -> np.ndarray:
+    """`[F]`: a power of 2 near the size of the entries that are not 0, so dividing is exact."""
+    sizes = [np.abs(column[column != 0]) for column in rows.T]
+    middle = np.array([np.median(x[:: 1 + len(x) // _FEW]) if x.size else np.nan for x in sizes])
+    return np.where(np.isnan(middle), otherwise, 2 ** np.round(np.log2(middle)))
+
+
+def _offset(
+    features: np.ndarray, chosen: np.ndarray, matters: np.ndarray, mdp: MDP, options: Options
+) -> np.ndarray:
+    """What all choices share, if that changes no policy.
 
     It is the most ordinary row, so that features which were collinear or sparse stay so.
     """
     can_end = (x is not None and fetched(x).any() for x in (mdp.terminal, mdp.terminated))
     if options.horizon != 1 and (options.undiscounted or any(can_end)):
-        return features
-    # With one step, only the actions of one state are ever compared.
-    size, one_step = features.shape[-1], options.horizon == 1
-    groups = features if one_step else features.reshape(*features.shape[:-3], -1, size)
-    few = groups if one_step else groups[..., :: 1 + 2 * (groups.shape[-2] // 1999), :]
-    gaps = np.abs(few - np.median(few.reshape(-1, size), 0))
-    distance = gaps @ [1 / _typical(column) for column in gaps.reshape(-1, size).T]
-    ordinary = np.take_along_axis(few, distance.argmin(-1)[..., None, None], -2)
-    return (groups - ordinary).reshape(features.shape)
+        return np.zeros(1)
+    middle = np.median(chosen, 0)
+    distance = np.abs(features - middle) @ (1 / _typical(chosen - middle, _typical(chosen, 1)))
+    distance = np.where(matters, distance, np.inf)
+    if options.horizon == 1:  # Only the actions of one state are ever compared.
+        return np.take_along_axis(features, distance.argmin(-1)[..., None, None], -2)
+    *tasks, _, _, size = features.shape
+    nearest = distance.reshape(*tasks, -1).argmin(-1)[..., None, None]
+    return np.take_along_axis(features.reshape(*tasks, -1, size), nearest, -2)[..., None, :]

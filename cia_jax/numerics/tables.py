@@ -57,6 +57,11 @@ def read_row(table: Array, step: Array, lanes: int) -> Array:
     return flip(widened(row, lanes))
 
 
+def read_source(table: Array, step: Array, lanes: int) -> Array:
+    """The transpose of `write_row`: `read_row` with 0 in the lanes that the table does not have."""
+    return jnp.where(np.arange(lanes) < len(table), read_row(table, step, lanes), 0)
+
+
 def write_row(table: Array, row: Array, step: Array | int, gathered: bool = True) -> Array:
     """The table with a row `[n, L]` filled in, in place. Derivatives need that row to be blank.
 

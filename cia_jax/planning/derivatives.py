@@ -17,7 +17,7 @@ from ..bellman import Terms
 from ..numerics.hoisting import hoisted
 from ..numerics.primitives import linear_map, moving, tangent_of
 from ..numerics.softmax import finite_part
-from ..numerics.tables import blank_table, read_row, write_row
+from ..numerics.tables import blank_table, read_source, write_row
 from . import many_goals
 from .finite_horizon import last_message
 from .lanes import over_lanes
@@ -88,11 +88,11 @@ def _forward(like: tuple, given: tuple, sources: Array) -> tuple:
         def change(slopes: tuple, d_ahead: Array) -> Array:
             return _change(given, slopes, step, d_ahead)
 
-        mass += read_row(sources, step, lanes)
+        mass += read_source(sources, step, lanes)
         gains, mass = jax.linear_transpose(change, zeros, mass)(mass)
         return mass, jax.tree.map(jnp.add, total, gains)
 
-    last = read_row(sources, jnp.int32(horizon), lanes)
+    last = read_source(sources, jnp.int32(horizon), lanes)
     start, steps = (jnp.zeros_like(last), zeros), jnp.arange(horizon, dtype=jnp.int32)
     one_step = jax.checkpoint(hoisted(advance, *start, jnp.int32(0)))
     mass, total = lax.scan(lambda state, step: (one_step(*state, step), None), start, steps)[0]

@@ -4,6 +4,7 @@ import pickle
 
 import jax
 import numpy as np
+import optax
 import pytest
 from scipy.optimize import approx_fprime, minimize
 from scipy.special import log_softmax, logsumexp, softmax
@@ -128,6 +129,7 @@ def test_types_with_tasks_a_penalty_and_no_horizon():
         ({"types": 0}, "types is 0"),
         ({"starts": 0}, "starts is 0"),
         ({"init": np.zeros((3, 2))}, "2 features for each of 2 types"),
+        ({"optimizer": optax.sgd(1)}, "optimizer cannot be used with types"),
         ({}, "need an episode column"),
     ],
 )

@@ -15,6 +15,7 @@ from tests.planning.test_rows import CASES, problem
 from tests.reference import close
 
 MDP = cia.examples.random_mdp(6, 3, n_outcomes=2)
+totals = jax.jit(cia.episode_log_likelihood, static_argnames="episodes")
 
 
 def plan_for(reward=MDP.reward, temperature=(0.5, 2.0)):
@@ -41,7 +42,7 @@ def test_indices_broadcast_and_padding_gives_nothing():
     np.testing.assert_allclose(cia.log_prob(plan, state, action, step=1), expected, rtol=1e-5)
     one = cia.log_prob(plan, state, action, step=1, task=1)
     np.testing.assert_allclose(one, expected[1], rtol=1e-5)
-    assert cia.log_prob(plan, -1, -1, step=-1, task=-1) == 0
+    assert cia.log_prob(plan, 99, -1, step=-1, task=-1) == 0
     assert cia.log_prob(cia.solve(one_step([0, -np.inf]), horizon=1), 0, 1) == -np.inf
 
 
@@ -95,42 +96,27 @@ def test_minibatches_compile_once_however_many_episodes_they_hold():
         np.testing.assert_allclose(total, by_hand(plan_for(), demos).sum(), rtol=1e-5)
 
 
-def test_each_number_of_episodes_gets_its_own_program():
-    plan, inner, same = plan_for(), jax.jit(cia.episode_log_likelihood), jax.jit(lambda d: d)
-    # The outer programs are first traced when the inner one is already in the cache.
-    callers = [
-        cia.episode_log_likelihood,
-        inner,
-        jax.jit(lambda plan, d: inner(plan, d)),
-        lambda plan, d: inner(plan, same(d)),
-        lambda plan, d: inner(plan, pickle.loads(pickle.dumps(jax.device_put(d)))),
-        jax.jit(
-            lambda plan, d: jax.lax.map(lambda _: jax.checkpoint(inner)(plan, d), jnp.ones(1))[0]
-        ),
-    ]
-    for seed, episodes in enumerate([5, 3, 12, 5]):
-        for caller in callers:
-            expected = by_hand(plan, table(seed, episodes))
-            np.testing.assert_allclose(caller(plan, table(seed, episodes)), expected, rtol=1e-5)
-
-
-def test_labels_that_are_computed_under_jit_need_their_number():
+def test_traced_labels_need_their_number():
     plan, demos = plan_for(), table(0)
+    np.testing.assert_allclose(
+        totals(plan, demos, episodes=6), [*by_hand(plan, demos), 0], rtol=1e-5
+    )
+    assert np.isnan(totals(plan, demos, episodes=4)).all()
+    with pytest.raises(ValueError, match="give it as episodes="):
+        totals(plan, demos)
 
-    def totals(columns, episodes):
-        return cia.episode_log_likelihood(plan, cia.Demonstrations(**columns), episodes=episodes)
 
-    totals = jax.jit(totals, static_argnums=1)
-    np.testing.assert_allclose(totals(demos.columns, 6), [*by_hand(plan, demos), 0], rtol=1e-5)
-    assert np.isnan(totals(demos.columns, 4)).all()
-    with pytest.raises(ValueError, match="give their number as episodes="):
-        totals(demos.columns, None)
+def test_tables_stack_and_pickle():
+    plan, tables = plan_for(), [table(0, 5), table(1, 3)]
+    stack = pickle.loads(pickle.dumps(jax.tree.map(lambda *x: jnp.stack(x), *tables)))
+    found = jax.vmap(cia.log_likelihood, (None, 0))(plan, stack)
+    np.testing.assert_allclose(found, [by_hand(plan, d).sum() for d in tables], rtol=1e-5)
 
 
 def test_labels_too_large_for_32_bits_keep_their_order():
     demos = table(0)
     large = cia.Demonstrations(**demos.columns | {"episode": demos.episode * 2**32})
-    found = jax.jit(cia.episode_log_likelihood)(plan_for(), large)
+    found = totals(plan_for(), large, episodes=5)
     np.testing.assert_allclose(found, by_hand(plan_for(), demos), rtol=1e-5)
     with pytest.raises(ValueError, match="state at row 0 is 4294967296"):
         cia.Demonstrations([2**32], [0])

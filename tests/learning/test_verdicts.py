@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from scipy.special import expit
 
@@ -63,8 +64,38 @@ def test_any_scale_and_offset_gives_the_same_fit(reach):
         cia.fit_reward(mdp, x, demos, **reach) for x in (features, features * scale + offset)
     )
     assert wild.converged
+    np.testing.assert_allclose(wild.plan.policy, plain.plan.policy, atol=1e-4)
     np.testing.assert_allclose(wild.params * scale, plain.params, rtol=1e-4)
     np.testing.assert_allclose(wild.standard_errors() * scale, plain.standard_errors(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("forbidden", [True, False], ids=["forbidden", "priced out"])
+def test_huge_fillers_on_actions_that_nobody_takes(forbidden):
+    mdp, rng = cia.examples.random_mdp(8, 7), np.random.default_rng(0)
+    features, (state, action) = rng.normal(size=(8, 7, 2)), np.indices((8, 3)).reshape(2, -1)
+    weight = np.round(30 * np.exp(features[state, action] @ [-1, 0.5]))
+    demos = cia.Demonstrations(state, action, step=0 * state, weight=weight)
+    narrow = mdp.replace(reward=np.where(np.arange(7) < 3, mdp.reward, -np.inf))
+    plain = cia.fit_reward(narrow, features, demos, horizon=2)
+    features[:, 3:, 0] = 1e9
+    filled = cia.fit_reward(narrow if forbidden else mdp, features, demos, horizon=2)
+    assert filled.converged
+    np.testing.assert_allclose(filled.params, plain.params, rtol=1e-4)
+
+
+def test_a_regression_with_a_large_constant():
+    def normal(p, x, y):
+        return jax.scipy.stats.norm.logpdf(y, p[0] + (x * p[1:4]).sum(1), jnp.exp(p[4]))
+
+    for seed in range(8):
+        x, noise = np.split(np.random.default_rng(seed).normal(size=(1000, 4)), [3], 1)
+        y = 1000 + x @ [1, 2, 3] + noise[:, 0]
+        fit = cia.fit_likelihood(normal, np.zeros(5), x, pd.Series(y))
+        assert fit.converged
+        exact = np.linalg.lstsq(np.column_stack([np.ones(1000), x]), y)[0]
+        assert (abs(fit.params[:4] - exact) < 0.01 * fit.standard_errors()[:4]).all()
+    with pytest.raises(ValueError, match="float32 cannot hold the differences"):
+        cia.fit_likelihood(normal, np.zeros(5), x, y + 1.7e9)
 
 
 def sample(kind, size, seed):
