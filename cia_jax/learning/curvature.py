@@ -11,6 +11,7 @@ from .subspace import krylov_space
 
 # Up to this many parameters, every direction is measured.
 WHOLE_HESSIAN = 64
+_MOST_IF_FAINT = 2000
 
 
 class Curvature(NamedTuple):
@@ -66,7 +67,11 @@ def measured(objective: Objective, point: Point, start: np.ndarray | None = None
         basis = basis @ found.principal
         slopes = objective.along(point.x, basis)
         found = _assembled(objective, point, scale, basis, slopes, complete)
-    return found._replace(spread=found.spread * _is_real(objective, found))
+    spread = found.spread * _is_real(objective, found)
+    # In a subspace, a faint axis may be a flat one with a trace of others. The whole space tells.
+    if basis.shape[2] < n <= _MOST_IF_FAINT and ((spread > 0) & (spread**2 < objective.eps)).any():
+        return measured(objective, point)
+    return found._replace(spread=spread)
 
 
 def _along_every_parameter(

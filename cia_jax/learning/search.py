@@ -39,13 +39,14 @@ def _beyond(objective: Objective, ending: Ending) -> Point | None:
     A few huge features, as price an action out, first hide what the others say.
     """
     best = point = ending.found.point
-    slack = point.noise + 100 * objective.near
     for power in range(1, 13 if ending.escape.any() else 0):
         trial = objective.at(point.x + 10.0**power * ending.escape)
+        rounding = ending.found._replace(point=trial).rounding(objective)
+        slack = objective.sample.nats / 10 + point.noise + 8 * rounding
         if trial.loss > best.loss + slack:
             break
-        best = min(best, trial, key=lambda p: p.loss[0])
-    return best if best.loss < point.loss - slack else None
+        best = trial if trial.loss < best.loss - slack else best
+    return None if best is point else best
 
 
 def _descend(

@@ -28,7 +28,7 @@ def krylov_space(
     most = min(len(x), _MOST, max(_FEWEST, _MOST_NUMBERS // (len(x) + len(point.terms))))
 
     # Curvature below this share of the diagonal need not be told from 0.
-    shift = max(1e-6, 1e4 * objective.eps)
+    shift = max(1e-7, 30 * objective.eps)
     basis, products, found = np.zeros((len(x), 0)), np.zeros((len(x), 0)), []
     residuals, complete = np.hstack([targets, travelled]), False
     while not complete and basis.shape[1] < most:

@@ -75,7 +75,7 @@ def judge(objective: Objective, stop: Stop, start: np.ndarray) -> Ending:
         way = way * (stopped & ~escape.any(1))[:, None]
         if way.any():
             ahead, behind = (objective.at(point.x + t * way).loss - point.loss for t in (1, -_BACK))
-            level = ahead <= slack + np.clip(behind / 1000, 0, 100 * near)
+            level = ahead <= slack + np.clip(behind / 1000, 0, 500 * near)
             endless = level & (slack + near < behind) & (behind < np.inf)
             escape = np.where(endless[:, None], way, escape)
             saddle |= behind < -slack - 10 * near
