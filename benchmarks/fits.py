@@ -4,6 +4,7 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import scipy.optimize
@@ -39,6 +40,25 @@ def bus_fit():
 
         sides.append(Side("econirl", theirs))
     return Workload(sides, rtol=2e-3)
+
+
+def bus_bootstrap():
+    """One fit and 200 replications. It has no rival, and is judged by its time."""
+    problem = rust_bus.load(Path(os.environ["CIA_JAX_DATA"]) / "rust_bus.csv")
+    key = jax.random.key(0)
+    return Workload([Side("cia_jax", lambda: rust_bus.estimate(*problem).bootstrap(key, 200))])
+
+
+def bus_refits():
+    """The same by hand: 200 fits from zeros, each to its own draw of the buses."""
+    shares, demos = rust_bus.load(Path(os.environ["CIA_JAX_DATA"]) / "rust_bus.csv")
+    buses = [np.flatnonzero(demos.episode == label) for label in np.unique(demos.episode)]
+    draws = np.random.default_rng(0).integers(len(buses), size=(200, len(buses)))
+
+    def refit(draw):
+        return rust_bus.estimate(shares, demos[np.concatenate([buses[i] for i in draw])]).params
+
+    return Workload([Side("cia_jax", lambda: np.array([*map(refit, draws)]))])
 
 
 def route_fit():

@@ -15,14 +15,14 @@ from .problems import contest, grid, simulate
 FIT_HORIZON, WEIGHTS = 30, np.array([1.0, -0.5, 0.3, 0.7])
 
 
-def likelihood_gradient(n_states, maps, episodes):
-    """In every entry of the reward, whose leading axes are `maps`."""
+def likelihood_gradient(n_states, maps, episodes, traced=False):
+    """In every entry of the reward, whose leading axes are `maps`. `traced` rows are arguments."""
     mdp, model = grid(n_states, slip=0)
     reward = np.random.default_rng(0).standard_normal((*maps, mdp.n_states, 4), dtype=np.float32)
     seen = simulate(cia.solve(mdp.replace(reward=reward), horizon=50), episodes)
-    demos = cia.Demonstrations.from_rollout(seen)
+    known = cia.Demonstrations.from_rollout(seen)
 
-    def ours(reward, mdp):
+    def ours(reward, mdp, demos=known):
         return cia.log_likelihood(cia.solve(mdp.replace(reward=reward), horizon=50), demos).sum()
 
     def theirs(reward, model, state, action):
@@ -32,19 +32,19 @@ def likelihood_gradient(n_states, maps, episodes):
         return (jax.vmap(one) if maps else one)(reward, state, action).sum()
 
     return contest(
-        (jax.grad(ours), reward, mdp),
+        (jax.grad(ours), reward, mdp, *[seen] * traced),
         (jax.grad(theirs), reward, model, seen.state[..., :-1], seen.action),
         without_jit=False,
         rtol=1e-3,
     )
 
 
-def layer(n_states):
-    return likelihood_gradient(n_states, ((33 if ON_CPU else 300) + n_states % 8,), 4)
+def layer(n_states, traced=False):
+    return likelihood_gradient(n_states, ((33 if ON_CPU else 300) + n_states % 8,), 4, traced)
 
 
-def panel(n_states):
-    return likelihood_gradient(n_states, (), 1500)
+def panel(n_states, traced=False):
+    return likelihood_gradient(n_states, (), 1500, traced)
 
 
 def choices(n_states, weights, temperature):
@@ -112,3 +112,36 @@ def fit_model(n_states):
         np.zeros(1 + len(WEIGHTS)),
         data,
     )
+
+
+def fit_types(n_states):
+    """Two types. The rival also tries 8 starts, and takes its errors at the best."""
+    mdp, model = grid(n_states)
+    features = np.random.default_rng(1).normal(size=(mdp.n_states, 4, 2))
+    plans = (
+        cia.solve(mdp.replace(reward=mdp.reward + features @ weights), horizon=FIT_HORIZON)
+        for weights in WEIGHTS.reshape(2, 2)
+    )
+    seen = jax.tree.map(lambda *x: jnp.concatenate(x), *map(simulate, plans, (350, 150)))
+    data = jax.device_put((model, features, seen.state[:, :-1], seen.action))
+    demos = cia.Demonstrations.from_rollout(seen)
+
+    def ours():
+        found = cia.fit_reward(mdp, features, demos, horizon=FIT_HORIZON, types=2)
+        return found.params, found.standard_errors()
+
+    def log_likelihood(vector, model, features, *seen):
+        def of_type(weights):
+            reward = model.reward + (features * weights).sum(-1)
+            return plain.episode_log_likelihood(model._replace(reward=reward), 1.0, *seen)
+
+        shares = jax.nn.log_softmax(jnp.append(vector[4], 0))[:, None]
+        return jax.nn.logsumexp(jax.vmap(of_type)(vector[:4].reshape(2, 2)) + shares, 0).sum()
+
+    estimate = plain.estimator(log_likelihood, seen.action.size)
+
+    def theirs():
+        found = estimate(np.random.default_rng(0).normal(0, 0.1, (8, 5)), *data)
+        return [x[:4].reshape(2, 2)[:: 1 if found[0][4] > 0 else -1] for x in found]
+
+    return Workload([Side("cia_jax", ours), Side("plain JAX, BFGS", theirs)], rtol=1e-3)

@@ -164,14 +164,18 @@ def sample(key, model, temperature, horizon, episodes, posterior=False):
 
 
 def log_likelihood(model, temperature, state, action):
+    return episode_log_likelihood(model, temperature, state, action, lambda x: x.sum()).sum()
+
+
+def episode_log_likelihood(model, temperature, state, action, keep=lambda x: x):
     """Of episodes `[N, T]`, by a scan that scores only the rows that were observed."""
 
     def step(later, seen):
         q, value = backup(model, later, temperature)
-        return value, (q[seen] - value[seen[0]]).sum() / temperature
+        return value, keep(q[seen] - value[seen[0]]) / temperature
 
     last = jnp.zeros(len(model.reward))
-    return jax.lax.scan(step, last, (state.T, action.T), reverse=True)[1].sum()
+    return jax.lax.scan(step, last, (state.T, action.T), reverse=True)[1].sum(0)
 
 
 def settle(improve, start, value_of=lambda x: x, tolerance=1e-6):
@@ -211,7 +215,10 @@ def discounted_evaluate(model, temperature, discount, sweeps=10):
 
 
 def estimator(log_likelihood, n_choices, method="BFGS"):
-    """`(start, *data) → (estimates, standard errors)` by SciPy, which compiles only once."""
+    """`(start, *data) → (estimates, standard errors)` by SciPy, which compiles only once.
+
+    Of several starts, the best counts.
+    """
     import numpy as np
     from scipy.optimize import minimize  # Slow to import, and only fits need it.
 
@@ -222,7 +229,11 @@ def estimator(log_likelihood, n_choices, method="BFGS"):
 
     def estimate(start, *data):
         hess = None if method == "BFGS" else curvature
-        found = minimize(slope, start, data, method, True, hess, options={"gtol": 1e-5}).x
+        runs = (
+            minimize(slope, x, data, method, True, hess, options={"gtol": 1e-5})
+            for x in np.atleast_2d(start)
+        )
+        found = min(runs, key=lambda run: run.fun).x
         return found, np.sqrt(np.diag(np.linalg.inv(n_choices * curvature(found, *data))))
 
     return estimate

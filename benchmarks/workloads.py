@@ -40,6 +40,8 @@ NO_TABLE = span((2_000, 15_000), (15_000, 300_000))
 VALUE_TABLE = span((2_000, 15_000), (15_000, 120_000))
 ACTION_TABLE = span((2_000, 15_000), (4_000, 30_000))
 SEVERAL_TABLES = span((1_500, 9_000), (3_000, 20_000))
+LAYER = span((600, 2_500), (2_500, 20_000))
+PANEL = span((2_000, 15_000), (100_000, 3_000_000))
 PARTICLES = span((100, 1_500), (1_000, 30_000))
 REAL_FIT = {"float64": True, "needs_data": True, "cpu_only": True, "rounds": 1}
 FIT = {"span": span((500, 5_000), (5_000, 100_000)), "float64": True, "rounds": 2}
@@ -54,8 +56,10 @@ WORKLOADS = {
     "policy": Entry(partial(sweeps.action_table, "policy"), ACTION_TABLE),
     "rollout": Entry(forward.episodes, ACTION_TABLE),
     "gradient": Entry(sweeps.gradient, ACTION_TABLE),
-    "layer": Entry(learning.layer, span((600, 2_500), (2_500, 20_000))),
-    "panel": Entry(learning.panel, span((2_000, 15_000), (100_000, 3_000_000))),
+    "layer": Entry(learning.layer, LAYER),
+    "panel": Entry(learning.panel, PANEL),
+    "layer-traced": Entry(partial(learning.layer, traced=True), LAYER),
+    "panel-traced": Entry(partial(learning.panel, traced=True), PANEL),
     **{
         f"tiny-{call}": Entry(partial(sweeps.tiny, call), (100, 200))
         for call in ("policy", "occupancy", "discounted")
@@ -86,7 +90,10 @@ WORKLOADS = {
     "fit-temperature": Entry(learning.fit_temperature, **FIT),
     "fit-reward": Entry(learning.fit_reward, **FIT),
     "fit-model": Entry(learning.fit_model, **FIT),
+    "fit-types": Entry(learning.fit_types, **FIT),
     "bus-fit": Entry(fits.bus_fit, **REAL_FIT),
+    "bus-bootstrap": Entry(fits.bus_bootstrap, **REAL_FIT),
+    "bus-refits": Entry(fits.bus_refits, **REAL_FIT),
     "route-fit": Entry(fits.route_fit, **REAL_FIT),
     "belief-filter": Entry(belief.states, SEVERAL_TABLES, rounds=2),
     "belief-smooth": Entry(partial(belief.states, smooth=True), SEVERAL_TABLES, rounds=2),
