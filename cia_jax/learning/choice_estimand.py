@@ -1,6 +1,7 @@
 """The likelihood of choices under a plan, as something to estimate."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,9 @@ from .likelihood import scored
 from .objective import DIRECTIONS, Objective, Point
 from .parameters import Parameters, require_known
 from .sample import Clustered, Sample
+
+# With more outcomes than this over all steps, a dozen gradients take as long as a compilation.
+_LARGE_WORK = 2 * 10**7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +69,9 @@ class ChoiceEstimand(Estimand):
         precision = narrowest(dtype, plan.temperature.dtype)
         # A small plan with no horizon is several factorisations, and its derivatives share one.
         direct = plan.horizon is None and plan.options.linear_solver == "dense"
+        work = math.prod(plan.batch_shape) * (plan.horizon or 0) * plan.mdp.n_outcomes
         cheap = direct and size // sample.n_blocks <= DIRECTIONS
-        objective = Objective(terms, penalty, sample, dtype, precision, cheap_hessian=cheap)
+        objective = Objective(terms, penalty, sample, dtype, precision, cheap, work > _LARGE_WORK)
         return cls(objective, parameters, coordinates, counts, program)
 
     @property

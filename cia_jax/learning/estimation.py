@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,7 +15,7 @@ from ..model.memory import require_memory
 from ..numerics.devices import fetched, placed, spread_of
 from ..planning.options import batch_shape, options_of
 from ..planning.plan import Plan
-from ..planning.solve import plan_of, solve
+from ..planning.solve import solve
 from .choice_estimand import ChoiceEstimand
 from .coordinates import Combinations, Coordinates, Logarithms
 from .data import for_jax
@@ -24,12 +23,12 @@ from .demonstrations import Demonstrations, as_demonstrations
 from .estimand import Estimand, narrowest, nearby, traced, traced_penalty
 from .fit import Fit
 from .history import Show
+from .linear_reward import LinearReward
 from .mixture import Mixture
 from .objective import Objective
 from .parameters import Parameters, require_known
 from .sample import Sample
 from .settings import Settings
-from .whitening import whitened
 
 
 def fit_likelihood(
@@ -52,7 +51,8 @@ def fit_likelihood(
         penalty: a function of the parameters, subtracted from the total log-likelihood.
         optimizer: any optax optimiser. The default needs no tuning: Newton's method with BFGS
             updates, which for more than 24 parameters follows L-BFGS.
-        max_iterations: by default 500 for Newton's method, and otherwise 2,000.
+        max_iterations: for each method in turn. By default 2,000 for L-BFGS or `optimizer`, and
+            500 for Newton's method, or 1,000 after L-BFGS.
         names: one for each number in `init`. By default they come from its keys.
         progress: whether to show a line of progress, or a function of the iteration and the
             log-likelihood. By default a slow fit shows it in a terminal or a notebook.
@@ -64,18 +64,14 @@ def fit_likelihood(
     size, dtype = parameters.size, parameters.dtype
     terms, like = traced(lambda x: function(parameters.shaped(x), *data), size, dtype)
     shape = getattr(like, "shape", None)
-    if (
-        shape is None
-        or len(shape) != 1
-        or not (shape[0] and jnp.issubdtype(like.dtype, jnp.floating))
-    ):
+    if len(shape or ()) != 1 or not (like.size and jnp.issubdtype(like.dtype, jnp.floating)):
         found = type(like).__name__ if shape is None else f"{like.dtype} of shape {shape}"
         raise ValueError(
             "function must return [N] floats, the log-likelihood of each independent unit and not"
             f" their sum, but returned {found}"
         )
     cost = traced_penalty(penalty, parameters.shaped, (1, size), dtype)
-    sample = Sample.of(np.ones(shape))
+    sample = Sample.of(np.ones(like.shape))
     objective = Objective(terms, cost, sample, dtype, narrowest(dtype, like.dtype))
     return settings.fit(Estimand(objective, parameters, Coordinates()), nearby(start[None]))
 
@@ -134,71 +130,34 @@ def fit_reward(
 
     `plan_options` go to `solve`, and the rest are as for `fit_likelihood`.
     """
-    settings, options = (
-        Settings(optimizer, max_iterations, progress),
-        options_of(mdp, **plan_options),
-    )
-    require_known((mdp, features, init))
+    settings, demos = Settings(optimizer, max_iterations, progress), as_demonstrations(demos)
+    require_known((mdp, features, init, demos))
     types = None if types is None else checks.count("types", types, 1)
-    dtype = checks.float_type(options.temperature, features, init)
-    spread, features = spread_of(features), fetched(checks.as_array("features", features))
-    *_, size = shape = features.shape or (1,)
-    n_actions = 1 if shape[-2:-1] == (1,) else mdp.n_actions
-    axes = {"state": mdp.n_states, "action": n_actions, "feature": size}
-    checks.checked("features", features, checks.FINITE, axes, dtype)
+    if types and optimizer is not None:
+        raise ValueError("optimizer cannot be used with types, whose starts take Newton's method")
+    # The user's optimiser must see the weights themselves, so its features are not whitened.
+    reward = LinearReward.of(
+        mdp, features, init, demos if optimizer is None else None, plan_options
+    )
+    size, dtype = len(reward.matrix), reward.own.dtype
     init = np.zeros(size) if init is None else fetched(checks.as_array("init", init))
     if init.shape not in ((size,), (types, size)):
         each = f" for each of {types} types" if types else ""
         raise ValueError(f"init has shape {init.shape}, but there are {size} features{each}")
     checks.require("init", init, checks.FINITE, ["index"] * init.ndim)
+
+    def weights(x: Array) -> Array:
+        return reward.weights(jnp.tile(x, (types, 1)) if types else x)
+
     parameters, _ = Parameters.of(np.zeros(size, dtype), names, "weight")
-
-    demos = as_demonstrations(demos)
-    require_known(demos)
-    if optimizer is None:
-        own, matrix, offset = whitened(features, mdp, options, demos)
-    elif types is None:  # The user's optimiser must see the weights themselves.
-        own, matrix, offset = features, np.eye(size), np.zeros(1)
-    else:
-        raise ValueError("optimizer cannot be used with types, whose starts take Newton's method")
-    own = jax.device_put(own.astype(dtype), spread)
-
-    def model(x: Array) -> Plan:
-        return solve(mdp.replace(reward=mdp.reward + (own * x).sum(-1)), **plan_options)
-
-    def reported(weights: np.ndarray) -> Plan:
-        """In float64 on the host, where large terms can cancel. Any types get a leading axis."""
-        weights = weights.reshape(-1, size).T
-        reward, shared = features @ weights, (offset + np.zeros(size)) @ weights
-        # An offset whose rounding would change the policy is left out of the values.
-        if np.finfo(dtype).eps * np.abs(shared).max() > 1e-4 * fetched(options.temperature).min():
-            reward = (features - offset) @ weights
-        reward = np.moveaxis(reward, -1, 0)
-        missing = max(0, len(batch_shape(mdp, options)) + 3 - reward.ndim)
-        reward = np.expand_dims(reward, tuple(range(1, 1 + missing))) if types else reward[0]
-        reward = (fetched(mdp.reward) + reward).astype(dtype)
-        return plan_of(changed := mdp.replace(reward=reward), options_of(changed, **plan_options))
-
-    def weights_of(x: Array) -> Array:
-        weights = jnp.matmul(matrix.astype(dtype), x, precision="highest")
-        return jnp.tile(weights, (types, 1)) if types else weights
-
-    cost = traced_penalty(penalty, weights_of, (1, size), dtype)
-    estimand = dataclasses.replace(
-        ChoiceEstimand.of(model, cost, parameters, Combinations(matrix), demos),
-        reported=reported,
-    )
-    # If the start has no finite solution, each feature is made a cost of about one temperature.
-    columns = features.reshape(-1, size).astype(float)
-    typical = np.abs(columns).sum(0) / np.maximum(np.count_nonzero(columns, axis=0), 1)
-    safer = -np.sign(columns.sum(0)) * fetched(options.temperature).mean()
-    first = init.reshape(-1, size).mean(0, keepdims=True)
-    weights = nearby(first, safer / np.where(typical, typical, 1))
-    tried = (np.linalg.solve(matrix, w.T).T for w in weights)
+    cost = traced_penalty(penalty, weights, (1, size), dtype)
+    estimand = ChoiceEstimand.of(reward.model, cost, parameters, Combinations(reward.matrix), demos)
+    estimand = dataclasses.replace(estimand, reported=reward.plan)
+    tried = reward.starts(init.reshape(-1, size).mean(0, keepdims=True, dtype=float))
     if types is None:
         return settings.fit(estimand, tried)
-    guess = np.linalg.solve(matrix, init.T).T if init.ndim == 2 else None
-    mixture = Mixture(estimand, matrix, types, penalty)
+    guess = reward.vectors(init) if init.ndim == 2 else None
+    mixture = Mixture(estimand, reward, types, penalty)
     return mixture.fit(tried, guess, checks.count("starts", starts, 1), settings)
 
 

@@ -121,7 +121,7 @@ class Fit:
         rng, estimates = np.random.default_rng(np.asarray(jax.random.key_data(key))), []
         for _ in range(replications):
             sample = estimand.objective.sample.resampled(rng)
-            objective = dataclasses.replace(estimand.objective, sample=sample)
+            objective = dataclasses.replace(estimand.objective, sample=sample, many_gradients=True)
             ending = search(objective, objective.at(self._x), lambda _: None)
             good = np.array([verdict is Verdict.CONVERGED for verdict in ending.verdicts])[:, None]
             if not ending.found.spread.all():

@@ -54,9 +54,8 @@ def checked_indices(given: dict[str, Any], sizes: dict[str, int]) -> dict[str, A
                 f" {np.broadcast_to(x, bad.shape)[index]}, but must be a whole number from 0"
                 f" to {limit - 1}"
             )
-        found[name] = (x if fits.all() else np.where(fits, x, np.int64(PADDING))).astype(
-            np.int64, copy=False
-        )
+        x = x if fits.all() else np.where(fits, x, np.int64(PADDING))
+        found[name] = x.astype(np.int64, copy=False)
     return found
 
 

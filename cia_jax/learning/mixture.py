@@ -18,6 +18,7 @@ from .curvature import measured
 from .estimand import traced_penalty
 from .fit import Fit
 from .likelihood import episode_totals
+from .linear_reward import LinearReward
 from .newton import newton
 from .objective import Objective, Point
 from .padding import padded, padded_length
@@ -39,8 +40,7 @@ class Mixture:
     """K copies of a pooled model. Its vector holds each type's own, and then K − 1 log-odds."""
 
     pooled: ChoiceEstimand
-    matrix: np.ndarray
-    """`[F, F]`: from the pooled vector to the weights."""
+    reward: LinearReward
     n_types: int
     penalty: Any
     """The user's, of the weights `[K, F]`."""
@@ -77,7 +77,7 @@ class Mixture:
 
     @property
     def _n_weights(self) -> int:
-        return self.n_types * len(self.matrix)
+        return self.n_types * len(self.reward.matrix)
 
     def _estimand(self, n_starts: int) -> ChoiceEstimand:
         """The likelihood of the episodes, from so many starts side by side."""
@@ -90,13 +90,13 @@ class Mixture:
         joint = Partial(_Joint(n_starts, types, n_episodes), pooled.terms, *jax.device_put(rows))
 
         def weights(x: Array) -> Array:
-            own = x[: self._n_weights].reshape(types, -1)
-            return jnp.matmul(own, self.matrix.T.astype(x.dtype), precision="highest")
+            return self.reward.weights(x[: self._n_weights].reshape(types, -1))
 
         objective = dataclasses.replace(
             pooled,
             terms=Partial(_marginal, joint),
             cheap_hessian=False,
+            many_gradients=pooled.many_gradients or n_starts > 1,
             penalty=traced_penalty(self.penalty, weights, shape, pooled.dtype),
             sample=Sample(
                 np.tile(seen, n_starts), np.arange(n_starts).repeat(n_episodes), n_starts
@@ -123,20 +123,19 @@ class Mixture:
 
     def _result(self, estimand: ChoiceEstimand, ending: Ending, history: list[float]) -> Fit:
         objective, point, types = estimand.objective, ending.found.point, self.n_types
-        shares = Types(self.matrix, np.arange(types)).values(point.x)[0, -types:]
+        shares = Types(self.reward.matrix, np.arange(types)).values(point.x)[0, -types:]
         order = np.argsort(-shares, kind="stable")
         names = [f"{name} of type {k}" for k in range(types) for name in estimand.parameters.names]
-        zeros = np.zeros((types, len(self.matrix)), objective.dtype)
+        zeros = np.zeros((types, len(self.reward.matrix)), objective.dtype)
         parameters = dataclasses.replace(
             Parameters.of(zeros, None, "weight")[0],
             names=(*names, *(f"share of type {k}" for k in range(types))),
         )
-        reported: Any = estimand.reported
         estimand = dataclasses.replace(
             estimand,
             parameters=parameters,
-            coordinates=Types(self.matrix, order),
-            reported=lambda values: reported(values[: zeros.size].reshape(zeros.shape)),
+            coordinates=Types(self.reward.matrix, order),
+            reported=lambda values: self.reward.plan(values[: zeros.size].reshape(zeros.shape)),
         )
         fit = Fit(estimand, ending, history, *self._doubts(objective, point, shares, order))
         n_episodes = len(np.unique(estimand.counts.demos.episode))
@@ -153,7 +152,7 @@ class Mixture:
         empty = shares[order] * n_episodes < _NEGLIGIBLE
         failures, notes = [f"type {k} is empty{advice}" for k in np.flatnonzero(empty)], []
         # What the Bayesian information criterion charges for one more type.
-        price = (len(self.matrix) + 1) * math.log(n_episodes) / 2
+        price = (len(self.reward.matrix) + 1) * math.log(n_episodes) / 2
         present = np.flatnonzero(~empty)
         for place, second in enumerate(present[1:], 1):
             pairs = {first: order[[first, second]] for first in present[:place]}

@@ -1,7 +1,7 @@
 """What a fit minimises, with its derivatives, as functions of a NumPy array.
 
-The parameters are held as `[B, n]`, for the blocks of a `Sample`. One compiled program gives
-second derivatives along any number of directions.
+The parameters are held as `[B, n]`, for the blocks of a `Sample`. One compiled program gives the
+loss, its gradient, and second derivatives along any number of directions.
 """
 
 import dataclasses
@@ -73,6 +73,8 @@ class Objective:
     """The narrowest float type that the terms pass through."""
     cheap_hessian: bool = False
     """Whether the Hessian adds so little to the cost of a gradient that each comes with it."""
+    many_gradients: bool = False
+    """Whether they are worth compiling a program of their own, which runs twice as fast."""
 
     @property
     def eps(self) -> float:
@@ -111,7 +113,7 @@ class Objective:
         return jax.tree_util.Partial(_loss, self.terms, self.penalty, self.sample.count)
 
     def _first_order(self, x: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
-        if self.cheap_hessian:
+        if self.cheap_hessian or not self.many_gradients:
             return self._second_order(x, count, np.zeros((*x.shape, 0)))[0]
         given = map(self.rounded, (count, x.ravel()))
         return _on_host(_gradients(self.terms, self.penalty, *given))

@@ -1,5 +1,6 @@
 """From a feasible point to an optimum: choosing the method."""
 
+import dataclasses
 from collections.abc import Callable
 
 from . import descent
@@ -24,6 +25,8 @@ def search(
 ) -> Ending:
     """Minimises the objective, and judges where that ends."""
     report(point)
+    if optimizer is not None or point.x.shape[1] > NEWTON_PARAMETERS:
+        objective = dataclasses.replace(objective, many_gradients=True)
     ending = _descend(objective, point, report, max_iterations, optimizer)
     for _ in range(_RESTARTS if optimizer is None and len(point.x) == 1 else 0):
         if (lower := _beyond(objective, ending)) is None:
@@ -62,7 +65,7 @@ def _descend(
         point = optimizer.minimise(objective, point, max_iterations or 2000, report)
     elif many:
         point, settled = descent.lbfgs(objective, point, max_iterations or 2000, report)
-    found, budget = measured(objective, point, start), 1000 if many else max_iterations or 500
+    found, budget = measured(objective, point, start), max_iterations or (1000 if many else 500)
     if settled and many and Geometry.of(objective, found).is_saddle(objective.sample.total):
         stop = follow_valley(objective, found, start, budget, report)
     else:

@@ -1,7 +1,7 @@
 """Following a long curved valley, as many parameters make if they act nonlinearly.
 
-This is the method of Levenberg and Marquardt, with steps that bend (Transtrum and Sethna). In a
-neural network it takes a few hundred iterations where Newton's method takes thousands.
+This is the method of Levenberg and Marquardt, with steps that bend. In a small neural network it
+takes a few hundred iterations where Newton's method takes a thousand or more.
 """
 
 from collections.abc import Callable

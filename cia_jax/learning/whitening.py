@@ -93,7 +93,7 @@ def _offset(
     """
     can_end = (x is not None and fetched(x).any() for x in (mdp.terminal, mdp.terminated))
     if options.horizon != 1 and (options.undiscounted or any(can_end)):
-        return np.zeros(1)
+        return np.zeros(features.shape[-1])
     middle = np.median(chosen, 0)
     distance = np.abs(features - middle) @ (1 / _typical(chosen - middle, _typical(chosen, 1)))
     distance = np.where(matters, distance, np.inf)

@@ -1,0 +1,87 @@
+"""A reward that is the model's own plus features times weights."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..model import checks
+from ..model.mdp import MDP
+from ..numerics.devices import fetched, spread_of
+from ..planning.options import Options, batch_shape, options_of
+from ..planning.plan import Plan
+from ..planning.solve import plan_of, solve
+from .demonstrations import Demonstrations
+from .estimand import nearby
+from .whitening import whitened
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearReward:
+    """The optimiser's vector weighs `own` features, and `matrix` takes it to the user's weights."""
+
+    mdp: MDP
+    plan_options: dict[str, Any]
+    options: Options
+    features: np.ndarray
+    own: Array
+    matrix: np.ndarray
+    offset: np.ndarray
+    """What the user's features lost on the way, which changes no policy."""
+
+    @classmethod
+    def of(
+        cls, mdp: MDP, features: Any, init: Any, demos: Demonstrations | None, plan_options: dict
+    ) -> Self:
+        """Checks the features, and whitens them if it is given the choices."""
+        options = options_of(mdp, **plan_options)
+        dtype = checks.float_type(options.temperature, features, init)
+        spread, features = spread_of(features), fetched(checks.as_array("features", features))
+        *_, size = shape = features.shape or (1,)
+        n_actions = 1 if shape[-2:-1] == (1,) else mdp.n_actions
+        axes = {"state": mdp.n_states, "action": n_actions, "feature": size}
+        checks.checked("features", features, checks.FINITE, axes, dtype)
+        own, matrix, offset = features, np.eye(size), np.zeros(size)
+        if demos is not None:
+            own, matrix, offset = whitened(features, mdp, options, demos)
+        moved = jax.device_put(own.astype(dtype), spread)
+        return cls(mdp, plan_options, options, features, moved, matrix, offset)
+
+    def weights(self, x: Array) -> Array:
+        """`[..., F]`: the user's weights, from traced vectors."""
+        return jnp.matmul(x, self.matrix.T.astype(x.dtype), precision="highest")
+
+    def vectors(self, weights: np.ndarray) -> np.ndarray:
+        """The inverse of `weights`, for `[K, F]` on the host."""
+        return np.linalg.solve(self.matrix, weights.T).T
+
+    def model(self, x: Array) -> Plan:
+        """The plan that a fit scores."""
+        reward = self.mdp.reward + (self.own * x).sum(-1)
+        return solve(self.mdp.replace(reward=reward), **self.plan_options)
+
+    def plan(self, weights: np.ndarray) -> Plan:
+        """The plan that users get, for `[F]` weights, or `[K, F]` with types on its first axis.
+
+        Its reward is summed in float64 on the host, where large terms can cancel.
+        """
+        dtype, temperature = self.own.dtype, fetched(self.options.temperature).min()
+        # An offset whose rounding would change the policy is left out of the values.
+        blurs = np.finfo(dtype).eps * np.abs(self.offset @ weights.T).max() > 1e-4 * temperature
+        reward = (self.features - blurs * self.offset) @ weights.T
+        if weights.ndim > 1:
+            missing = len(batch_shape(self.mdp, self.options)) + 3 - reward.ndim
+            reward = np.expand_dims(np.moveaxis(reward, -1, 0), tuple(range(1, 1 + missing)))
+        mdp = self.mdp.replace(reward=(fetched(self.mdp.reward) + reward).astype(dtype))
+        return plan_of(mdp, options_of(mdp, **self.plan_options))
+
+    def starts(self, init: np.ndarray) -> Iterator[np.ndarray]:
+        """Vectors from `init [1, F]` on, which make each feature a cost if that has no solution."""
+        columns = self.features.reshape(-1, init.size).astype(float)
+        typical = np.abs(columns).sum(0) / np.maximum(np.count_nonzero(columns, axis=0), 1)
+        safer = -np.sign(columns.sum(0)) * fetched(self.options.temperature).mean()
+        return map(self.vectors, nearby(init, safer / np.where(typical, typical, 1)))
