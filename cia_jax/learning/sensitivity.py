@@ -21,7 +21,7 @@ def sensitivity(objective: Objective, x: np.ndarray) -> np.ndarray:
     again = np.array([objective.gradient_for(x, RESCALED * probe)[0] for probe in probes[:2]])
     size, noise = (sums**2).mean(0), ((again / RESCALED - sums[:2]) ** 2).mean(0)
     size = np.nan_to_num(np.where(size > 1e4 * noise, size, noise / objective.eps**2), posinf=0)
-    signs = rng.choice([-1.0, 1.0], x.shape[1])
+    signs = np.sign(rng.standard_normal(x.size))
     probe = signs / np.sqrt(np.maximum(filled(size), 1e-40))
     # Where choices are nearly certain, the curvature far outweighs the squared scores.
     bend = np.abs(objective.along(x, probe[None, :, None]).data.ravel() / probe) * (size > 0)

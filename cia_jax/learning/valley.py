@@ -4,6 +4,7 @@ This is the method of Levenberg and Marquardt, with steps that bend. In a small 
 takes a few hundred iterations where Newton's method takes a thousand or more.
 """
 
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
@@ -15,7 +16,7 @@ from .objective import Objective, Point
 from .verdict import Stop, Verdict
 
 _CORRECTIONS = 6
-_IDLE = 40
+_WINDOW = 40
 # The second derivatives that it may measure in all, counted in directions.
 _MOST_DIRECTIONS = 80_000
 
@@ -28,16 +29,17 @@ def follow_valley(
     report: Callable[[Point], None],
 ) -> Stop:
     """Minimises one block from a measured point, and measures again after every step."""
-    radius, idle, best, spent = np.ones(1), 0, found.point.loss[0], 0
+    radius, spent, gains = np.ones(1), 0, deque([np.inf], maxlen=_WINDOW)
     shape = Geometry.for_valleys(objective, found)
     for _ in range(max_iterations):
-        # Gains are small here, so they are held against the usual rounding and not its bound.
-        point, noise = found.point, found.point.noise / 16
-        if shape.decrement(point.gradient) <= objective.near or idle == _IDLE:
+        point, stalled = found.point, sum(gains) < objective.near[0] / 10
+        if stalled or shape.decrement(point.gradient) <= objective.near:
             break
         move, expected = shape.step(point.gradient, radius)
-        trial = _bent(objective, shape, point, move, (point.loss - 0.7 * expected + noise)[0])
-        accepted, radius = resized(radius, move, expected, point.loss - trial.loss + noise)
+        trial = _bent(objective, shape, point, move, 0.7 * expected[0])
+        gain = _gain(point, trial)
+        accepted, radius = resized(radius, move, expected, np.array([gain]))
+        gains.append(gain if accepted else 0)
         report(trial if accepted else point)
         if accepted:
             _, n, m = found.basis.shape
@@ -46,33 +48,38 @@ def follow_valley(
             shape = Geometry.for_valleys(objective, found)
             if not (found.complete and found.sound) or spent > _MOST_DIRECTIONS:
                 break
-        gained = trial.loss[0] < best - noise[0]
-        best, idle = (trial.loss[0], 0) if gained else (best, idle + 1)
-    reason = Verdict.STALLED if idle == _IDLE else Verdict.OUT_OF_ITERATIONS
+    reason = Verdict.STALLED if stalled else Verdict.OUT_OF_ITERATIONS
     reason = reason if found.complete else Verdict.UNCONFIRMED
     return Stop(found, Geometry.of(objective, found), [reason])
+
+
+def _gain(point: Point, trial: Point) -> float:
+    """The fall in the loss. Where rounding could hide it, the gradients at both ends still tell."""
+    fall = (point.loss - trial.loss)[0]
+    if not abs(fall) < point.noise[0] / 2:
+        return fall
+    by_slope = (point.x - trial.x)[0] @ (point.gradient + trial.gradient)[0] / 2
+    return by_slope if abs(by_slope - fall) < point.noise[0] / 2 else fall
 
 
 def _bent(
     objective: Objective, shape: Geometry, point: Point, move: np.ndarray, enough: float
 ) -> Point:
-    """The end of a step, moved back towards the floor of the valley until its loss is low `enough`.
+    """The end of a step, moved back towards the floor of the valley until it gains `enough`.
 
     Each correction is the damped step for the part of the gradient that the model did not foresee.
     """
-    slope, trial = (
-        shape.along_axes(point.gradient),
-        objective.at(point.x + shape.in_parameters(move)),
-    )
+    slope = shape.along_axes(point.gradient)
     give = np.divide(move, -slope, np.zeros_like(move), where=slope != 0)
+    trial = objective.at(point.x + shape.in_parameters(move))
     for _ in range(_CORRECTIONS):
-        if not enough < trial.loss[0] < np.inf:
+        if not -np.inf < _gain(point, trial) < enough:
             break
         fix = give * (slope + shape.curvature * move - shape.along_axes(trial.gradient))
         if np.linalg.norm(fix) > np.linalg.norm(move):
             break
         again = objective.at(trial.x + shape.in_parameters(fix))
-        if again.loss[0] >= trial.loss[0]:
+        if _gain(trial, again) <= 0:
             break
         trial = again
     return trial

@@ -193,6 +193,7 @@ def test_a_reward_a_discount_and_the_dynamics_are_recovered_with_honest_interval
     assert 0.91 <= np.mean(covered) <= 0.99
 
 
+@pytest.mark.slow
 def test_a_neural_reward_predicts_states_that_it_never_saw():
     mdp, rng = cia.examples.random_mdp(200, 3, n_outcomes=2), np.random.default_rng(0)
     x = rng.uniform(-1, 1, (200, 3, 2))
