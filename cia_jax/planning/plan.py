@@ -180,12 +180,9 @@ def log_policy_at(
     if mapped and member is None:
         return jax.vmap(lambda plan: log_policy_at(plan, state, step, None, action))(plan)
     members = math.prod(plan.batch_shape)
-    n_rows, n_tables = (
-        len(state) * (members if member is None else 1),
-        members * (plan.horizon or 1),
-    )
+    n_rows = len(state) * (members if member is None else 1)
     # The table of a plan with a horizon takes another pass, and its gradient one more.
-    n_tables *= 3 if plan.horizon and action is not None else 1
+    n_tables = members * (1 if plan.horizon is None else 1.5 * plan.horizon)
     if mapped or not rows_pay(plan.mdp.storage, n_rows, n_tables):
         index = [x for x in (member, step, state) if x is not None]
         return everywhere(plan.log_policy)[..., *index, slice(None) if action is None else action]

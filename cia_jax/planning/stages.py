@@ -76,16 +76,17 @@ class Stage:
     @cached_property
     def best(self) -> States:
         """The largest `q`. At temperature 0 it is less by a rounding, so that equal ones tie."""
-        cold = self.terms.temperature == 0
+        cold, q = self.terms.temperature == 0, self.q
 
         def less_ties(peak: States) -> States:
-            # Worked out afresh, or XLA would copy its inputs for a branch that is seldom taken.
+            # What is cheap is worked out afresh, or XLA would copy it for a branch seldom taken.
             terms = dataclasses.replace(self).centred
-            q = bellman.action_values(terms, self.ahead.relative)
-            tie = tie_tolerance(q, terms.reward, self.horizon - self.step)
+            cheap = terms.averages and terms.dynamics.storage.gathers
+            values = bellman.action_values(terms, self.ahead.relative) if cheap else q
+            tie = tie_tolerance(values, terms.reward, self.horizon - self.step)
             return peak - lax.stop_gradient(jnp.where(cold, tie, 0))
 
-        peak = self._kept(self.q.max())
+        peak = self._kept(q.max())
         unrolled = self.terms.dynamics.storage.unrolled
         return shortcut_unless(cold, less_ties, lambda x: x, peak) if unrolled else less_ties(peak)
 
