@@ -1,12 +1,24 @@
-"""Give each labelled action a column of the `[S, A]` tables."""
+"""Give each action a label, and a column of the `[S, A]` tables."""
 
 import numpy as np
 import pandas as pd
 
 from ..model.memory import require_memory
+from .table import Coded
 
 # Up to this many action labels keep one column each, however few states offer them.
 _SHARED_LABELS = 16
+
+
+def link_labels(nodes: np.ndarray, tail: np.ndarray, head: np.ndarray) -> Coded:
+    """Name each link after the node it leads to. A second link between two nodes is `5 #2`."""
+    copy = pd.Series(head).groupby([tail, head]).cumcount().to_numpy()
+    codes, keys = pd.factorize(copy * len(nodes) + head)
+    names = (
+        f"{nodes[node]} #{k + 1}" if k else nodes[node]
+        for k, node in zip(*np.divmod(keys, len(nodes)), strict=True)
+    )
+    return Coded(codes, np.fromiter(names, dtype=object))
 
 
 def assign_slots(

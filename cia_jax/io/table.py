@@ -1,12 +1,13 @@
 """A table's columns as labels, numbers or flags, with errors that name the row and column."""
 
-from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from dataclasses import dataclass, replace
+from typing import NamedTuple, NoReturn, Self
 
 import numpy as np
 import pandas as pd
 
-from ..model.names import canonical, quoted
+from ..model.labelled import LabelledMDP
+from ..model.names import canonical, listed, quoted
 from .numbers import parse_number
 from .text import undefuse
 
@@ -46,6 +47,11 @@ class Table:
     def __contains__(self, column: str) -> bool:
         return column in self.columns
 
+    def select(self, keep: np.ndarray) -> Self:
+        """The rows where `keep` is true, under the numbers that they had."""
+        columns = {key: cells[keep] for key, cells in self.columns.items()}
+        return replace(self, columns=columns, rows=self.rows[keep])
+
     def place(self, index: int, column: str) -> str:
         return f"{self.name}, row {self.rows[index]}, column {quoted(self.headers[column])}"
 
@@ -68,6 +74,15 @@ class Table:
         self.require((labels != "")[codes], column, "is empty")
         return Coded(codes, labels)
 
+    def states(self, column: str, model: LabelledMDP, advice: str = "") -> np.ndarray:
+        """The index of the model's state that each cell names."""
+        codes, labels = self.labels(column)
+        state = model.find_states(labels)[codes]
+        if (state < 0).any():
+            problem = f"is not one of the model's states ({listed(model.states, 4)}){advice}"
+            self.fail(int(state.argmin()), column, problem)
+        return state
+
     def numbers(self, column: str) -> np.ndarray:
         """The column in float64. Infinities pass, for the caller to judge."""
         values = self._plain_numbers(self.columns[column])
@@ -83,6 +98,18 @@ class Table:
                     self.fail(int((codes == code).argmax()), column, str(problem))
             values = distinct[codes]
         self.require(~np.isnan(values), column, "is not a number")
+        return values
+
+    def finite(self, column: str) -> np.ndarray:
+        """The column as finite numbers."""
+        values = self.numbers(column)
+        self.require(np.isfinite(values), column, "is not finite")
+        return values
+
+    def amounts(self, column: str) -> np.ndarray:
+        """The column as finite numbers, 0 or more."""
+        values = self.numbers(column)
+        self.require((values >= 0) & (values < np.inf), column, "is not a finite count, 0 or more")
         return values
 
     def flags(self, column: str) -> np.ndarray:

@@ -102,5 +102,131 @@ def test_networkx_costs_are_all_given_or_all_1():
     graph = nx.DiGraph([("a", "b"), ("b", "c")])
     assert cia.from_networkx(graph).mdp.reward[:2].tolist() == [[-1], [-1]]
     graph["a"]["b"]["weight"] = 2
-    with pytest.raises(ValueError, match="edge 'b' to 'c': 'weight' is None"):
+    with pytest.raises(ValueError, match="edge 'b' to 'c': 'weight' is missing"):
         cia.from_networkx(graph)
+
+
+def link(model, name):
+    """A feature of each link, in the order of the file."""
+    return model.features[name][model.layout.tail, model.layout.action].tolist()
+
+
+def shortest(mdp):
+    return cia.solve(mdp, temperature=0, horizon=4).value[0].tolist()
+
+
+STANDARD = ["capacity", "length", "free_flow_time", "b", "power", "speed", "toll", "link_type"]
+LANES = [*STANDARD[:6], "critical_speed", "lanes"]
+
+
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [
+        ("~ init_node term_node " + " ".join(LANES) + " ;", LANES),
+        (
+            "~\tfrom\tto\ttotal capacity\tlength (km)\tfftt (min)\talpha\tbeta\tff speed (km/h)"
+            "\tcritical speed (km/h)\tlanes\t\t",
+            LANES,
+        ),
+        ("from to cap length fftt B power speed critical speed lanes\n~ 2020\n~ toll", LANES),
+        (
+            "~ Init node Term node Capacity Length Free Flow Time B Power Speed limit Toll Type",
+            None,
+        ),
+        ("~\ttail node\thead node\tcap\tlength\tfftt(min)\tB\tPower\tspeed\tToll  Type", None),
+        ("~ A B capacity length time B power speed toll type", None),
+        ("~ init_node term_node capacity", None),
+        ("~ the ten roads that lead from here to the sea", None),
+        ("", None),
+    ],
+)
+def test_columns_are_named_by_the_header(save, header, names):
+    model = cia.read_tntp(save(f"{header}\n1 2 900 1 3 .2 4 50 40 2\n", "town.tntp"))
+    found = {name: link(model, name)[0] for name in model.features}
+    values = [1, 900, 1, 3, 0.2, 4, 50, 40, 2]
+    assert found == dict(zip(["link_constant", *(names or STANDARD)], values, strict=True))
+
+
+def test_columns_in_another_order(save):
+    save("Node Y X\n1 10 20\n2 30 40\n", "town_node.tntp")
+    path = save("~ link_id to from fftt length\n7 2 1 3 9\n", "town_net.tntp")
+    model = cia.read_tntp(path)
+    assert (model.layout.tail.item(), model.mdp.reward[0, 0]) == (0, -3)
+    assert model.layout.position.tolist() == [[20, 10], [40, 30]]
+    with pytest.raises(ValueError, match=r"row 2: the header .* does not fit these 6 cells"):
+        cia.read_tntp(save("~ from to fftt length\n1 2 3 9 4 4\n", "short.tntp"))
+
+
+@pytest.mark.parametrize("header", ["", "~ from to capacity length fftt b\n"])
+@pytest.mark.parametrize("cost", ["free_flow_time", None])
+def test_an_infinite_cost_closes_a_link_and_empty_cells_shift_nothing(save, header, cost):
+    links = "\t1\t2\t\t5\t1\t7\t;\n\t2\t3\tinf\t5\t1\t\t;\n\t1\t3\t9\t5\tinf\t7;\n"
+    model = cia.read_tntp(save(header + links, "town.tntp"), goal=3, cost=cost)
+    assert shortest(model.weighted({"free_flow_time": 0 if cost else -1})) == [-2, -1, 0]
+    assert shortest(model.mdp.replace(reward=-np.ones((3, 1)))) == [-2, -1, 0]
+    assert model.layout.head.tolist() == [1, 2, 2]
+    assert set(model.unusable) == {"capacity", "b"}
+    with pytest.raises(ValueError, match=r"town\.tntp, row \d, column 'capacity'.*is empty"):
+        model.stack(["capacity"])
+
+
+@pytest.mark.parametrize("header", ["", "~ from to capacity length fftt\n"])
+def test_tabs_that_only_line_cells_up_are_not_empty_cells(save, header):
+    path = save(header + "1\t2\t9\t\t5\t1\n2\t3\t900000000\t5\t2\n", "town.tntp")
+    assert link(cia.read_tntp(path), "free_flow_time") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("<TOTAL OD FLOW> 5\n<END OF METADATA>\nOrigin 1\n2 : 5;\n", "trips"),
+        ("Origin 1\n2 : 5; 3 : 1;\n", "trips"),
+        ("Node X Y ;\n1 5 5 ;\n", "node"),
+        ("1 5 5\n2 6 6\n", "node"),
+        ("From To Volume Capacity Cost\n1 2 4494.6 25900 6.0\n", "flow"),
+        ("<NUMBER OF LINKS> 1\n~ Tail Head : Volume : Cost ;\n1 2 : 44.6 : 6.0 ;\n", "flow"),
+        ("1 2 4494.6 6.0\n", "flow"),
+    ],
+)
+def test_another_kind_of_file_is_named(save, text, kind):
+    with pytest.raises(ValueError, match=rf"town_net\.tntp is a TNTP {kind} file"):
+        cia.read_tntp(save(text, "town_net.tntp"))
+
+
+def streets():
+    """A graph as OSMnx makes them, in which the route with the fewest edges is the longest."""
+    graph = nx.MultiDiGraph(crs="epsg:4326")
+    graph.add_nodes_from((node, {"x": node / 10, "y": 50.0}) for node in (1, 2, 3))
+    graph.add_edge(1, 2, length=np.float64(30), oneway=np.True_, reversed=False, lanes="2")
+    graph.add_edge(2, 3, length=40.5, oneway=np.False_, reversed=[False, True], grade=0.1)
+    graph.add_edge(1, 3, length=500, oneway=True, reversed=False)
+    return graph
+
+
+def test_a_street_graph_costs_its_lengths():
+    model = cia.from_networkx(streets(), goal=3)
+    assert shortest(model.mdp) == [-70.5, -40.5, 0]
+    assert shortest(cia.from_networkx(streets(), goal=3, cost="link_constant").mdp) == [-1, -1, 0]
+    assert model.layout.position.tolist() == [[0.1, 50], [0.2, 50], [0.3, 50]]
+    assert link(model, "oneway") == [1, 1, 0]
+    assert model.unusable == {
+        "reversed": "edge '2' to '3': 'reversed' is [False, True], not a finite number",
+        "lanes": "edge '1' to '2': 'lanes' is '2', not a finite number",
+        "grade": "edge '1' to '2': 'grade' is missing",
+    }
+
+
+def test_a_graph_with_lengths_is_never_silently_costed_in_hops():
+    graph = streets()
+    graph.add_edge(3, 1)
+    with pytest.raises(ValueError, match="edge '3' to '1': 'length' is missing"):
+        cia.from_networkx(graph)
+    with pytest.warns(UserWarning, match="each costs 1; set cost to 'length_m'"):
+        cia.from_networkx(nx.DiGraph([(1, 2, {"length_m": 5})]))
+
+
+def test_an_infinite_length_closes_an_edge():
+    graph = streets()
+    graph.edges[1, 2, 0]["length"] = np.inf
+    model = cia.from_networkx(graph, goal=3, cost=None)
+    assert shortest(model.weighted({"length": -1})) == [-500, -40.5, 0]
