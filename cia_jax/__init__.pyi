@@ -13,6 +13,7 @@ from .forward.sampling import sample_posterior as sample_posterior
 from .forward.sweeps import Sweep as Sweep
 from .forward.sweeps import sweep as sweep
 from .io.choices import read_choices as read_choices
+from .io.demand import read_demand as read_demand
 from .io.gym import from_gymnasium as from_gymnasium
 from .io.matrices import from_mdptoolbox as from_mdptoolbox
 from .io.matrices import from_quantecon as from_quantecon
