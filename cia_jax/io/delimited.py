@@ -1,7 +1,6 @@
 """Find the table in a CSV or TSV file, a JSON list of rows, or a data frame."""
 
 import csv
-import difflib
 import json
 import re
 import warnings
@@ -16,6 +15,7 @@ import pandas as pd
 
 from ..model.names import canonical, listed, name_key, quoted
 from .numbers import decimal_marks
+from .spelling import resembles
 from .table import Table
 from .text import read_lines
 
@@ -23,13 +23,13 @@ TableSource: TypeAlias = str | Path | pd.DataFrame
 
 _DELIMITERS = ",;\t|"
 _HEAD_ROWS = 100
-# What people call a role, where the spelling gives no hint.
-_SYNONYMS = {
-    "weight": "count counts n nobs num number freq frequency times w wt",
-    "terminated": "done isdone terminal isterminal end ends ended",
-    "probability": "p pr chance",
-    "reward": "r payoff",
-}
+
+
+class MissingColumns(ValueError):
+    """The error for a table whose `header` lacks the names in `missing`."""
+
+    header: Sequence[str]
+    missing: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -173,10 +173,12 @@ def _find_header(
 def _require_columns(place: str, header: Sequence[str], needed: Sequence[str]) -> None:
     present = set(map(name_key, header))
     if missing := [name for name in needed if name_key(name) not in present]:
-        raise ValueError(
+        error = MissingColumns(
             f"{place}: no column {listed(missing)} among {listed(header)}; "
             "add a header, or map other names with the columns option"
         )
+        error.header, error.missing = header, missing
+        raise error
 
 
 def _parser_message(path: str | Path, message: str, delimiter: str) -> str:
@@ -277,10 +279,7 @@ def _warn_of_misspelt_columns(table: Table, roles: Sequence[str]) -> None:
     """A column `rewards` would otherwise pass as a feature, and leave every reward 0."""
     for role in roles:
         for name in [] if role in table else table.extra:
-            key = name_key(name)
-            synonym = key in _SYNONYMS.get(role, "").split()
-            close = synonym or difflib.get_close_matches(key, [role], cutoff=0.75)
-            if close or key.startswith(role) or (len(key) >= 4 and role.startswith(key)):
+            if resembles(name, role):
                 warnings.warn(
                     f"{table.name}: column {quoted(name)} is not read as '{role}'; "
                     "if it should be, rename it or map it with the columns option",

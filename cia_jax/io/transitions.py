@@ -3,21 +3,26 @@
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from ..model.checks import ROW_TOLERANCE
 from ..model.labelled import LabelledMDP
 from ..model.mdp import MDP
-from ..model.names import canonical, listed, quoted
-from .delimited import Schema, TableSource, read_table
-from .slots import assign_slots
+from ..model.names import canonical, listed, name_key, quoted
+from .delimited import MissingColumns, Schema, TableSource, read_table
+from .slots import assign_slots, link_labels
+from .spelling import misspelt, resembles
 from .table import Coded, Table, merge_labels
 
 TRANSITIONS = Schema(
     required=("state", "action", "next_state"),
     optional=("probability", "reward", "terminated"),
     labels=("state", "action", "next_state"),
+)
+_LINKS = replace(
+    TRANSITIONS, required=("state", "next_state"), optional=("action", *TRANSITIONS.optional)
 )
 _INTEGER = re.compile(r"-?\d{1,18}")
 _NUMERIC = re.compile(r"\s*[-+−]?\d[\d.,\s]*%?")
@@ -34,6 +39,7 @@ def read_transitions(
     """Read `state, action, next_state` and, if present, `probability, reward, terminated`.
 
     Further numeric columns become features. Like the reward, each belongs to its row's outcome.
+    A table with no `action` is a list of links: each row is an action, named after its next state.
 
     Args:
         source: a CSV, TSV or JSON file, or a data frame.
@@ -42,10 +48,13 @@ def read_transitions(
         decimal: "." or ",", needed only where the file leaves it open.
         encoding: the file's text encoding.
     """
-    table = read_table(source, TRANSITIONS, columns, decimal, encoding)
+    table = _read(source, dict(columns or {}), decimal, encoding)
     (state, next_state), states = _number(table.labels("state"), table.labels("next_state"))
-    (action_label,), actions = _number(table.labels("action"))
-    action, slots = assign_slots(state, action_label, len(states))
+    if "action" in table:
+        (action_label,), actions = _number(table.labels("action"))
+    else:
+        action_label, actions = link_labels(states, state, next_state)
+    action, slots = assign_slots(state, action_label, len(states), share="action" in table)
     pairs = _Pairs(state, action, slots.shape)
     probability = _probability(table, pairs)
     terminated = table.flags("terminated") if "terminated" in table else np.zeros(len(state), bool)
@@ -71,14 +80,62 @@ def read_transitions(
     model = LabelledMDP(mdp, states, actions, slots, *_features(table, pairs, probability))
     if goals := (goal if isinstance(goal, list) else [] if goal is None else [goal]):
         model = model.with_goal(*goals)
-    if (dead := ~acts & ~np.asarray(model.mdp.terminal)).any():
+    rowless = ~acts
+    rowless[model.find_states(goals) if goals else []] = False
+    _warn_of_states_without_rows(table, states, next_state, rowless, terminal)
+    return model
+
+
+def _read(
+    source: TableSource, columns: dict[str, str | None], decimal: str | None, encoding: str
+) -> Table:
+    """The table with its actions or, if nothing suggests that it has any, as a list of links."""
+    if columns.get("action", "action") is not None:
+        try:
+            return read_table(source, TRANSITIONS, columns, decimal, encoding)
+        except MissingColumns as error:
+            if error.missing != ["action"] or "action" in columns:
+                raise
+            names = [name_key(columns.get(role) or role) for role in _LINKS.required]
+            keys = list(map(name_key, error.header))
+            others = [title for title in error.header if title and name_key(title) not in names]
+            if columns.get("probability", any(resembles(t, "probability") for t in others)):
+                raise
+            first, last = sorted(map(keys.index, names))
+            if any(keys[first + 1 : last]) or any(resembles(t, "action") for t in others):
+                advice = "If each row is an action of its own, map 'action' to None"
+                raise ValueError(f"{error}. {advice}") from None
+    table = read_table(source, _LINKS, columns | {"action": None}, decimal, encoding)
+    if "probability" in table:
+        raise ValueError(f"{table.name}: probabilities need a column 'action' to group the rows")
+    return table
+
+
+def _warn_of_states_without_rows(
+    table: Table, states: np.ndarray, next_state: np.ndarray, rowless: np.ndarray, ends: np.ndarray
+) -> None:
+    """Point out the `rowless` states that look like a slip for another, or are not `ends`."""
+    dead = rowless & ~ends
+    if slips := misspelt(states, rowless, np.bincount(next_state, minlength=len(states))):
+        wrong = np.isin(np.arange(len(states)), list(slips))
+        row = int(wrong[next_state].argmax())
+        first = next_state[row]
+        others = states[[state for state in sorted(slips) if state != first]]
+        warnings.warn(
+            f"{table.place(row, 'next_state')}: {quoted(states[first])} is not "
+            f"{quoted(states[slips[first]])} but {'a dead' if dead[first] else 'an'} end of its "
+            "own; spell the two alike, or make it a goal if it is meant"
+            + (f". Check {listed(others)} too" if len(others) else ""),
+            stacklevel=3,
+        )
+        dead[first] = False
+    if dead.any():
         warnings.warn(
             f"{table.place(int(dead[next_state].argmax()), 'next_state')}: no row starts from "
             f"{listed(states[dead])}, so plans avoid it as a dead end; if episodes end there, "
             "make it a goal or mark the row terminated",
-            stacklevel=2,
+            stacklevel=3,
         )
-    return model
 
 
 class _Pairs:
@@ -145,8 +202,7 @@ def _features(
     features, outcome_features, unusable = {}, {}, {}
     for name in table.extra:
         try:
-            values = table.numbers(name)
-            table.require(np.isfinite(values), name, "is not finite")
+            values = table.finite(name)
         except ValueError as reason:
             # A column of notes is no error until somebody asks for it as a feature.
             unusable[name] = str(reason)

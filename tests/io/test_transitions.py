@@ -216,3 +216,106 @@ def test_a_feature_of_outcomes_is_not_averaged_when_weighted(save):
     expected = [-13.5, -9.5, -6.25, -8.25, 1197.5, -6]
     assert model.weighted({"time": -1}).outcome_reward.tolist() == expected
     assert jax.jit(lambda w: model.weighted({"time": w}).outcome_reward)(-1.0).tolist() == expected
+
+
+@pytest.mark.parametrize("name", ["forward", "toward", "rearward", "award"])
+def test_another_word_is_not_taken_for_a_misspelt_column(save, name):
+    assert (
+        name in cia.read_transitions(save(f"state,action,next_state,{name}\na,go,a,1\n")).features
+    )
+
+
+def ending_in(known, ends):
+    """A table in which the `known` states have rows, and each of the `ends` is entered once."""
+    return pd.DataFrame(
+        {
+            "state": [*known, *[known[0]] * len(ends)],
+            "action": range(len(known) + len(ends)),
+            "next_state": [*known, *ends],
+            "terminated": [0] * len(known) + [1] * len(ends),
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    "slip",
+    ["Main Café 2", "main cafe 2", "main_café 2", "main caf 2", "mian café 2", "maim café 2"],
+)
+@pytest.mark.parametrize(("terminated", "kind"), [(1, "an end"), (0, "a dead end")])
+def test_a_misspelt_next_state_is_pointed_out(save, slip, terminated, kind):
+    rows = f"main café 2,go,home,0\nhome,go,{slip},{terminated}\n"
+    path = save("state,action,next_state,terminated\n" + rows)
+    message = rf"table\.csv, row 3, column 'next_state': '{slip}' is not 'main café 2' but {kind}"
+    with pytest.warns(UserWarning, match=message):
+        cia.read_transitions(path)
+    cia.read_transitions(path, goal=slip)
+
+
+def test_of_two_ends_the_rarer_is_the_slip():
+    with pytest.warns(UserWarning, match="row 1, .*'ofice' is not 'office'"):
+        cia.read_transitions(ending_in(["home"], ["ofice", "office", "office"]))
+
+
+@pytest.mark.parametrize(
+    ("known", "ends"),
+    [
+        (["s10"], ["s11", "s1", "s100", "t10"]),
+        (["x3y4", "x1y23"], ["x3y5", "x4y3", "x12y3", "x-3y4"]),
+        (["(1, 12)", "1", "1.5"], ["(11, 2)", "-1", "15"]),
+        (["room a", "exitA", "stage II"], ["room b", "exitB", "stage III"]),
+        (["cold", "win"], ["sold", "won"]),
+        (["rooma", "roomb"], ["roomc"]),
+    ],
+)
+def test_labels_in_a_series_are_not_slips(known, ends):
+    cia.read_transitions(ending_in(known, ends))
+
+
+def test_one_slip_is_found_among_many_ends():
+    known, ends = ([f"place {i}" for i in range(first, 40_000, 2)] for first in (0, 1))
+    table = ending_in(known, [*ends, "plcae 500"])
+    table["state"], table["action"] = [*known, *known, known[0]], [0] * 20_000 + [1] * 20_000 + [2]
+    with pytest.warns(UserWarning, match="'plcae 500' is not 'place 500'.*is meant$"):
+        cia.read_transitions(table)
+
+
+def test_a_list_of_links_needs_no_actions(save):
+    path = save("From,To,minutes\na,b,5\nb,c,1\na,b,3\na,c,9\n")
+    model = cia.read_transitions(path, goal="c", columns={"state": "From", "next_state": "To"})
+    assert model.actions[model.slots[0]].tolist() == ["b", "b #2", "c"]
+    plan = cia.solve(model.weighted({"minutes": -1}), temperature=0, horizon=3)
+    assert plan.value[0].tolist() == [-4, -1, 0]
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "state,next_state,probability",
+        "state,next_state,prob",
+        "state,next_state,Actions",
+        "state,next_state,chosen_action",
+        "state,next_state,move",
+        "state,Verkehrsmittel,next_state",
+    ],
+)
+def test_a_misnamed_action_does_not_make_a_list_of_links(save, header):
+    with pytest.raises(ValueError, match=r"table\.csv, row 1: no column 'action' among"):
+        cia.read_transitions(save(header + "\n1,1,1\n"))
+
+
+def test_a_list_of_links_can_be_asked_for(save):
+    path = save("state,mode,next_state,probability\na,2,a,1\n")
+    model = cia.read_transitions(path, columns={"action": None, "probability": None})
+    assert (list(model.actions), list(model.features)) == (["a"], ["mode"])
+    with pytest.raises(ValueError, match="probabilities need a column 'action'"):
+        cia.read_transitions(path, columns={"action": None})
+
+
+@pytest.mark.filterwarnings("ignore:.*dead end")
+def test_real_lists_of_links(data):
+    articles = cia.read_transitions(data / "wikispeedia/links.csv").mdp
+    assert (articles.n_outcomes, articles.n_actions) == (119_879, 294)
+    columns = {"state": "from_link", "next_state": "to_link"}
+    roads = cia.read_transitions(data / "borlange/turns.csv", columns=columns)
+    assert (roads.mdp.n_states, roads.mdp.n_outcomes) == (7288, 20_196)
+    assert "u_turn" in roads.features
