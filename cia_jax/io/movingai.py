@@ -5,14 +5,15 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ..model.grid import EIGHT_MOVES, FREE, WALL, Grid
+from ..model.grid import EIGHT_MOVES, FREE, WALL, WATER, Grid
 from ..model.labelled import LabelledMDP
 from ..model.mdp import MDP
 from ..model.names import quoted
 from .text import read_lines
 
-# Ground and swamp can be walked on. Out of bounds, trees and water cannot.
-_PASSABLE, _BLOCKED = ".GS", "@OTW"
+# Ground and swamp are land, and out of bounds and trees are walls. As in the benchmark's own
+# software, water joins only water.
+_LAND, _SYMBOLS = ".GS", ".GS@OTW"
 
 
 def read_map(
@@ -22,7 +23,7 @@ def read_map(
 
     There are eight moves, each paying minus `cost` times its length, and none cuts a corner. At
     temperature 0 with discount 1, the value is minus the cost of the shortest path. The feature
-    `length` is the move's length.
+    `length` is the move's length. Swamp is like any ground. No move joins water and land.
     """
     grid = Grid(_read_cells(path), EIGHT_MOVES)
     next_state = grid.neighbours()
@@ -60,14 +61,15 @@ def _read_cells(path: str | Path) -> np.ndarray:
             raise ValueError(f"{path}: the header needs a line such as '{key} 256'")
     height, width, rows = int(header["height"]), int(header["width"]), lines[end + 1 :]
     for number, row in rows:
-        if unknown := row.lstrip(_PASSABLE + _BLOCKED):
+        if unknown := row.lstrip(_SYMBOLS):
             raise ValueError(
                 f"{path}, row {number}, column {len(row) - len(unknown) + 1}: "
-                f"{quoted(unknown[0])} is not one of {_PASSABLE + _BLOCKED}"
+                f"{quoted(unknown[0])} is not one of {_SYMBOLS}"
             )
         if len(row) != width:
             raise ValueError(f"{path}, row {number}: {len(row)} cells, but the width is {width}")
     if len(rows) != height:
         raise ValueError(f"{path}: {len(rows)} rows of cells, but the height is {height}")
     cells = np.frombuffer("".join(row for _, row in rows).encode(), "S1").reshape(height, width)
-    return np.where(np.isin(cells, [symbol.encode() for symbol in _PASSABLE]), FREE, WALL)
+    land = np.isin(cells, [symbol.encode() for symbol in _LAND])
+    return np.where(land, FREE, np.where(cells == WATER, WATER, WALL))

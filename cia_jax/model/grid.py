@@ -29,14 +29,15 @@ EIGHT_MOVES = (
     Move("down-left", 1, -1),
     Move("up-left", -1, -1),
 )
-FREE, WALL, START, GOAL, HAZARD = (symbol.encode() for symbol in ".#SGH")
+FREE, WALL, START, GOAL, HAZARD, WATER = (symbol.encode() for symbol in ".#SGHW")
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
     """Cells `[height, width]` of `.` free, `#` wall, `S` start, `G` goal and `H` hazard.
 
-    The states are the cells that are not walls, in reading order. Action a is `moves[a]`.
+    The states are the cells that are not walls, in reading order. Action a is `moves[a]`. A map
+    can also have `W`, water: a move that starts in it stays in it, and no other move enters it.
     """
 
     cells: np.ndarray
@@ -111,21 +112,23 @@ class Grid:
         return image
 
     def neighbours(self) -> np.ndarray:
-        """`[S, A]`: where each move leads. A move into a wall, or past its corner, stays put."""
+        """`[S, A]`: where each move leads. One across a wall, a shore or their corner stays put."""
         height, width = self.shape
         here = np.arange(np.count_nonzero(self.free), dtype=np.int32)
         index = np.full((height + 2, width + 2), -1, dtype=np.int32)
         index[1:-1, 1:-1][self.free] = here
+        terrain = np.pad(self.free.astype(np.int8) + (self.cells == WATER), 1)  # Wall, land, water.
 
-        def shifted(down: int, right: int) -> np.ndarray:
-            return index[1 + down :, 1 + right :][:height, :width][self.free]
+        def shifted(padded: np.ndarray, down: int, right: int) -> np.ndarray:
+            return padded[1 + down :, 1 + right :][:height, :width][self.free]
 
+        own = shifted(terrain, 0, 0)
         table = np.empty((len(here), len(self.moves)), dtype=np.int32)
         for action, (_, down, right) in enumerate(self.moves):
-            there = shifted(down, right)
-            clear = there >= 0
+            there = shifted(index, down, right)
+            clear = shifted(terrain, down, right) == own
             if down and right:
-                clear &= (shifted(down, 0) >= 0) & (shifted(0, right) >= 0)
+                clear &= (shifted(terrain, down, 0) == own) & (shifted(terrain, 0, right) == own)
             table[:, action] = np.where(clear, there, here)
         return table
 

@@ -65,3 +65,20 @@ def test_berlin_has_the_lengths_of_its_scenarios(data, optimised):
     value = cia.start_value(model.with_tasks(goals).mdp, temperature=0, horizon=horizon)
     lengths = -np.asarray(value)[np.arange(len(chosen)), model.find_states(starts)]
     np.testing.assert_allclose(lengths, chosen[:, 4], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "start", "goal", "length"),
+    [
+        ("...\nWWW", (0, 1), (2, 1), 2),
+        ("...\nWWW", (0, 0), (2, 1), np.inf),
+        ("...\nWWW", (0, 1), (2, 0), np.inf),
+        (".W.\n.S.", (0, 0), (2, 0), 4),
+        ("W.W\nWWW", (0, 0), (2, 0), 4),
+        ("SSS\n...", (0, 0), (2, 1), 1 + 2**0.5),
+    ],
+)
+def test_water_joins_only_water_and_swamp_is_ground(save, rows, start, goal, length):
+    model = cia.read_map(save(f"type octile\nheight 2\nwidth 3\nmap\n{rows}\n"), goal=goal)
+    value = cia.solve(model.mdp, temperature=0, discount=1).value
+    assert value[model.state(start)] == pytest.approx(-length)
