@@ -1,6 +1,6 @@
 """Models held as matrices: SciPy's, and the layouts of pymdptoolbox and QuantEcon."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ def from_scipy(matrices: Any, reward: ArrayLike | None = None, **options: Any) -
         n_actions = n_rows // n_states
         state, action = np.divmod(row, n_actions)
     else:
+        matrices = _in_order("matrices", matrices)
         state, action, next_state, probability = _entries_by_action(matrices)
         n_states, n_actions = np.shape(matrices[0])[0], len(matrices)
     shape = {"n_states": n_states, "n_actions": n_actions}
@@ -34,13 +35,16 @@ def from_scipy(matrices: Any, reward: ArrayLike | None = None, **options: Any) -
 def from_mdptoolbox(transitions: Any, reward: Any, **options: Any) -> MDP:
     """A model from pymdptoolbox's `P` and `R`.
 
-    `P` is `[A, S, S]`, or a sequence of A dense or sparse matrices. `R` is `[S]`, `[S, A]`, or
-    laid out like `P` for rewards that belong to outcomes.
+    `P` is `[A, S, S]`, or A dense or sparse matrices in a sequence or in a dict by action. `R` is
+    `[S]`, `[S, A]`, or laid out like `P` for rewards that belong to outcomes.
     """
+    transitions, reward = _in_order("transitions", transitions), _in_order("reward", reward)
     state, action, next_state, probability = _entries_by_action(transitions)
     n_states, n_actions = np.shape(transitions[0])[0], len(transitions)
     if sparse.issparse(reward):
         reward = reward.toarray()
+    elif getattr(reward, "ndim", None) == 2:
+        reward = np.asarray(reward)  # A row of an `np.matrix` would pass for an action's matrix.
     if np.ndim(reward[0]) == 2:
         if [np.shape(matrix) for matrix in reward] != [(n_states, n_states)] * n_actions:
             raise ValueError(f"reward: expected {n_actions} matrices of {n_states} × {n_states}")
@@ -88,6 +92,15 @@ def from_quantecon(
     keep = ~np.isneginf(R[pair])
     edges = state[pair[keep]], action[pair[keep]], next_state[keep], probability[keep]
     return MDP.from_edges(*edges, reward, n_states=n_states, n_actions=n_actions, **options)
+
+
+def _in_order(name: str, given: Any) -> Any:
+    """A dict by action as a list, whatever the order of its keys. Anything else stays as it is."""
+    if not isinstance(given, Mapping):
+        return given
+    if set(given) != set(range(len(given))):
+        raise ValueError(f"{name}: a dict's keys must be the actions 0 to {len(given) - 1}")
+    return [given[action] for action in range(len(given))]
 
 
 def _entries(matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

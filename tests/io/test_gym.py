@@ -66,3 +66,25 @@ def test_no_state_is_added_or_terminal():
 def test_what_cannot_be_imported_faithfully_is_refused(name, options, message):
     with pytest.raises(ValueError, match=message):
         cia.from_gymnasium(name, **options)
+
+
+def tabular(table, start):
+    env = gymnasium.Env()
+    env.P, env.observation_space, env.action_space = table, *[Discrete(2, start=start)] * 2
+    return env
+
+
+@pytest.mark.parametrize("start", [0, 1, -1])
+def test_spaces_may_start_anywhere_and_a_missing_action_is_forbidden(start):
+    one, two = start, start + 1
+    go, wait, stop = [(1, two, -1, False)], [(1, one, -5, False)], [(1, two, -2, True)]
+    for table in {two: {two: stop}, one: {one: wait, two: go}}, [[wait, go], [[], stop]]:
+        plan = cia.solve(cia.from_gymnasium(tabular(table, start)), temperature=0, horizon=3)
+        assert plan.q[0].tolist() == [[-8, -3], [-np.inf, -2]]
+
+
+def test_a_state_that_the_table_lacks_is_no_start_and_one_outside_the_space_is_refused():
+    table = {0: {0: [(1, 1, -1, True)]}}
+    assert cia.from_gymnasium(tabular(table, 0)).initial.tolist() == [1, 0]
+    with pytest.raises(ValueError, match="P has a state 0, outside 1 to 2"):
+        cia.from_gymnasium(tabular(table, 1))

@@ -55,6 +55,7 @@ def test_quantecon_in_both_forms():
     [
         (lambda: cia.from_scipy(sparse.eye_array(4, 3)), r"must be \[S·A, S\], not \(4, 3\)"),
         (lambda: cia.from_mdptoolbox(np.ones((3, 2, 3)), R), r"action 0's matrix is \(2, 3\)"),
+        (lambda: cia.from_mdptoolbox({1: P[0]}, R), "keys must be the actions 0 to 0"),
         (lambda: cia.from_quantecon(R), "a DiscreteDP, or both R and Q"),
         (lambda: cia.from_quantecon(R[0], P[0]), "needs s_indices and a_indices"),
         (lambda: cia.from_quantecon(R[0], P[0], [0, 1, 2], [0, 0, 10**12]), "would need"),
@@ -63,3 +64,14 @@ def test_quantecon_in_both_forms():
 def test_bad_input(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+def test_mdptoolbox_dicts_and_numpy_matrices():
+    cycle = {1: np.roll(np.eye(3), 1, axis=1), 0: np.eye(3)}
+    mdp = cia.from_mdptoolbox(cycle, np.matrix([[1, 5], [2, 0], [3, 1]]))
+    np.testing.assert_allclose(cia.solve(mdp, temperature=0, discount=0.5).value, [7, 4, 6], 1e-5)
+    by_action = {action: np.matrix(BY_ACTION[action]) for action in (2, 0, 1)}
+    assert_model(cia.from_mdptoolbox(by_action, np.matrix(R)), R)
+    assert_model(cia.from_mdptoolbox(by_action, by_action), (P**2).sum(-1))
+    assert_model(cia.from_scipy(by_action, np.matrix(R)), R)
