@@ -35,7 +35,7 @@ def read_tntp(
     """
     text = read_tntp_text(path, "network")
     if not text.rows:
-        raise ValueError(f"{path} has no links")
+        raise ValueError(f"{path} has no links: rows of numbers with tabs or spaces between them")
     table = as_table(path, text, LINKS)
     if (n_links := _count(text, "numberoflinks", len(text.rows))) != len(text.rows):
         raise ValueError(f"{path}: {len(text.rows)} links, but <NUMBER OF LINKS> is {n_links}")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..model.names import listed, name_key
+from ..model.names import canonical, listed, name_key
 from .table import Table
 from .tntp_text import TntpText, words
 
@@ -72,9 +72,10 @@ def as_table(path: str | Path, text: TntpText, columns: Columns) -> Table:
             )
         names = standard[:required] + names[required:]
         names = standard if names == standard[: len(names)] else names
-    if twice := [name for i, name in enumerate(names) if name in names[:i]]:
+    if twice := [name for i, name in enumerate(names) if name and name in names[:i]]:
         raise ValueError(f"{path}: two columns are named {listed(twice[:1])}")
     by_name = dict(zip(names, np.array(cells, dtype=object).T, strict=False))
+    by_name.pop("", None)  # A title with no letter or digit, such as a stray mark.
     rows = np.array([number for number, _ in text.rows])
     return Table(str(path), by_name, {name: name for name in by_name}, [], rows, is_text=True)
 
@@ -99,7 +100,7 @@ def _headers(comments: list[str], columns: Columns) -> list[list[str]]:
         return ["_".join(re.findall(r"\w+", name)) for name in names]
 
     for comment in reversed(comments):
-        line = re.sub("[;~]", " ", comment.casefold()).strip()
+        line = re.sub("[;~]", " ", canonical(comment).casefold()).strip()
         names = named(title.findall(line))
         n_known = len(set(names) & set(standard))
         if names[:2] == standard[:2] or n_known > max(2, len(names) / 2):

@@ -8,7 +8,7 @@ from ..model.names import name_key
 from .text import read_lines
 
 _TAG = re.compile(r"\s*<(.*?)>\s*(\S*)")
-_NUMBER = re.compile(r"[-+]?\.?\d")
+_NUMBER = re.compile(r"[-+]?\.?\d[^,]*,?[^,]*$")  # At most one comma: a row of CSV is no number.
 _CONTENTS = {
     "network": "links and their attributes",
     "trips": "the demand between zones",

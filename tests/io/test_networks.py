@@ -70,6 +70,7 @@ def test_a_network_saved_on_windows(save):
         ("\t2\t3", "\t2.5\t3", "row 9, column 'init_node': '2.5' is not a node's number"),
         ("LINKS> 5", "LINKS> 6", "5 links, but <NUMBER OF LINKS> is 6"),
         (NET, "", "has no links"),
+        (NET, "1,2,100,1,1", "with tabs or spaces between them"),
     ],
 )
 def test_errors_give_the_file_row_and_column(save, old, new, message):
@@ -145,6 +146,11 @@ def test_columns_are_named_by_the_header(save, header, names):
     found = {name: link(model, name)[0] for name in model.features}
     values = [1, 900, 1, 3, 0.2, 4, 50, 40, 2]
     assert found == dict(zip(["link_constant", *(names or STANDARD)], values, strict=True))
+
+
+def test_a_network_that_a_spreadsheet_saved_with_semicolons(save):
+    saved = save('~;from;to;capacity;fftt;";"\n;1;2;900;3;";"\n', "town.tntp")
+    assert list(cia.read_tntp(saved).features) == ["link_constant", "capacity", "free_flow_time"]
 
 
 def test_columns_in_another_order(save):
