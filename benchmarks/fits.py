@@ -7,11 +7,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pandas as pd
-import scipy.optimize
-import scipy.sparse
-import scipy.sparse.linalg
 
-from docs.scripts import borlange, rust_bus
+from docs.scripts import rust_bus
 
 from .measure import Side, Workload
 
@@ -59,50 +56,3 @@ def bus_refits():
         return rust_bus.estimate(shares, demos[np.concatenate([buses[i] for i in draw])]).params
 
     return Workload([Side("cia_jax", lambda: np.array([*map(refit, draws)]))])
-
-
-def route_fit():
-    folder = Path(os.environ["CIA_JAX_DATA"]) / "borlange"
-    problem = borlange.load(folder)
-    turns = pd.read_csv(folder / "turns.csv")
-    return Workload(
-        [
-            Side("cia_jax", lambda: with_errors(borlange.estimate(*problem))),
-            Side("SciPy, sparse LU", lambda: by_sparse_lu(turns, *problem[1:], adjoint=False)),
-            Side("SciPy, with an adjoint", lambda: by_sparse_lu(turns, *problem[1:], adjoint=True)),
-        ],
-        rtol=5e-4,
-    )
-
-
-def by_sparse_lu(turns, features, terminal_value, demos, adjoint):
-    """Recursive logit by one sparse LU a likelihood, with a differenced or a written gradient."""
-    columns, links = turns[borlange.FEATURES].to_numpy(), (turns["from_link"], turns["to_link"])
-    size, first = len(features), demos.step == 0
-    stops, observed = np.exp(terminal_value).T, features[demos.state, demos.action].sum(0)
-    starts, identity = (demos.state[first], demos.task[first]), scipy.sparse.eye_array(size)
-
-    def matrix(entries):
-        return scipy.sparse.csc_array((entries, links), shape=(size, size))
-
-    def loss(weights, with_gradient):
-        gains = np.exp(columns @ weights)
-        factors = scipy.sparse.linalg.splu((identity - matrix(gains)).tocsc())
-        z = factors.solve(stops)
-        if not (z[starts] > 0).all():
-            return (1e3, np.zeros(4)) if with_gradient else 1e3
-        value = (np.log(z[starts]).sum() - observed @ weights) / first.sum()
-        if not with_gradient:
-            return value
-        back = factors.solve(
-            scipy.sparse.coo_array((1 / z[starts], starts), z.shape).toarray(), "T"
-        )
-        expected = [np.vdot(back, matrix(gains * column) @ z) for column in columns.T]
-        return value, (expected - observed) / first.sum()
-
-    weights = scipy.optimize.minimize(
-        loss, np.full(4, -1.5), (adjoint,), "BFGS", adjoint, options={"gtol": 1e-6}
-    ).x
-    # Both take the Hessian from the written gradient, which needs the fewest factorisations.
-    hessian = scipy.optimize.approx_fprime(weights, lambda w: loss(w, True)[1], 1e-6) * first.sum()
-    return np.stack([weights, np.sqrt(np.diag(np.linalg.inv(hessian)))])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import belief, commands, fits, forward, hard, learning, smc, stationary, sweeps
+from . import belief, commands, fits, forward, hard, learning, routes, smc, stationary, sweeps
 from .floor import ON_CPU
 
 SIZES = ("small", "large", "drawn")
@@ -94,7 +94,11 @@ WORKLOADS = {
     "bus-fit": Entry(fits.bus_fit, **REAL_FIT),
     "bus-bootstrap": Entry(fits.bus_bootstrap, **REAL_FIT),
     "bus-refits": Entry(fits.bus_refits, **REAL_FIT),
-    "route-fit": Entry(fits.route_fit, **REAL_FIT),
+    "borlange": Entry(routes.borlange, **REAL_FIT),
+    "borlange-float32": Entry(routes.borlange, **REAL_FIT | {"float64": False}),
+    "shanghai": Entry(routes.shanghai, **REAL_FIT | {"rounds": 3}),
+    "wikispeedia": Entry(routes.wikispeedia, **REAL_FIT | {"rounds": 3}),
+    "chicago": Entry(routes.chicago, **REAL_FIT | {"float64": False, "rounds": 5}),
     "belief-filter": Entry(belief.states, SEVERAL_TABLES, rounds=2),
     "belief-smooth": Entry(partial(belief.states, smooth=True), SEVERAL_TABLES, rounds=2),
     "belief-update": Entry(belief.update, NO_TABLE, rounds=2),

@@ -2,6 +2,8 @@ from . import belief as belief
 from . import examples as examples
 from . import plot as plot
 from . import smc as smc
+from .forward.assignment import Flows as Flows
+from .forward.assignment import assign as assign
 from .forward.evaluation import Evaluation as Evaluation
 from .forward.evaluation import evaluate as evaluate
 from .forward.marginals import Marginals as Marginals
@@ -21,6 +23,7 @@ from .io.matrices import from_scipy as from_scipy
 from .io.movingai import read_map as read_map
 from .io.npz import read_npz as read_npz
 from .io.output import write_table as write_table
+from .io.paths import read_paths as read_paths
 from .io.results import choices_table as choices_table
 from .io.results import policy_table as policy_table
 from .io.routes import from_networkx as from_networkx

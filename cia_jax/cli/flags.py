@@ -34,6 +34,7 @@ def _print_version(asked: bool) -> None:
         "solve transitions.csv --discount 0.95 --out policy.csv",
         "simulate bus --out choices.csv",
         "fit bus choices.csv --features replacement_cost,mileage_cost",
+        "flows town_net.tntp town_trips.tntp --plot flows.png",
     ),
 )
 def _root(
@@ -41,7 +42,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Control as inference: plan, sweep temperatures, simulate, and fit rewards to choices."""
+    """Control as inference: plan, sweep temperatures, simulate, fit rewards, and load networks."""
 
 
 _MODEL = (
@@ -60,6 +61,9 @@ _Temperatures = Annotated[
 ]
 _Temperature = Annotated[
     str, _option("NUMBER", "How random the choices are.", "--temperature", "--temperatures")
+]
+_PassThrough = Annotated[
+    bool, typer.Option("--pass-through", help="A trip may pass its goal, and ends by choosing to.")
 ]
 
 
@@ -159,11 +163,12 @@ class SimulateFlags(Flags):
     epilog=_examples(
         "fit transitions.csv choices.csv --discount 0.95 --features time,toll --out fit.csv",
         "fit gridworld choices.csv --learn-temperature --plot fit.png",
+        "fit turns.csv paths.csv --features km,left_turn --errors sandwich",
     ),
 )
 @dataclass(frozen=True, kw_only=True)
 class FitFlags(Flags):
-    """Estimate reward weights or the temperature from choices."""
+    """Estimate reward weights or the temperature from choices or paths."""
 
     temperatures: _Temperature = "1"
     float64: Annotated[
@@ -176,7 +181,8 @@ class FitFlags(Flags):
         Path,
         typer.Argument(
             metavar="CHOICES",
-            help="A table of state and action, with optional episode, step, weight and task.",
+            help="A table of state and action, with optional episode, step, weight and task. With "
+            "no action, it is paths: episode and state in travel order, to each trip's last state.",
         ),
     ]
     features: Annotated[
@@ -209,4 +215,39 @@ class FitFlags(Flags):
     choice_columns: Annotated[
         list[str] | None,
         _option("ROLE=HEADER,...", "The choices table's own names. task= ignores that column."),
+    ] = None
+    paths: Annotated[
+        bool, typer.Option("--paths", help="CHOICES is paths, even if it has an action column.")
+    ] = False
+    pass_through: _PassThrough = False
+
+
+@app.command(
+    "flows",
+    epilog=_examples(
+        "flows town_net.tntp town_trips.tntp --out flows.csv --plot flows.png",
+        "flows turns.csv demand.csv --weights km=-3,left_turn=-0.8 --close 17 --plot change.png",
+    ),
+)
+@dataclass(frozen=True, kw_only=True)
+class FlowsFlags(Flags):
+    """Load trips on a network, and add up the flow on each link."""
+
+    temperatures: _Temperature = "1"
+    demand: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DEMAND", help="A table of origin, destination and trips, or a TNTP trips file."
+        ),
+    ]
+    close: Annotated[
+        list[str] | None,
+        _option(
+            "FROM,TO",
+            "Close this link, or with one state every way into it, and show the change. Repeatable.",
+        ),
+    ] = None
+    pass_through: _PassThrough = False
+    demand_columns: Annotated[
+        list[str] | None, _option("ROLE=HEADER,...", "The demand table's own names.")
     ] = None

@@ -32,7 +32,8 @@ class Request:
     steps: int | None
 
     @classmethod
-    def of(cls, flags: Flags) -> "Request":
+    def of(cls, flags: Flags, discount: float | None = None) -> "Request":
+        """`discount` is the command's own default, if it has one."""
         temperatures = parsing.temperatures(flags.temperatures)
         if flags.risk is not None and flags.backup != "soft":
             raise ValueError("--risk is for the soft backup only")
@@ -48,8 +49,10 @@ class Request:
         for name, weight in parsing.pairs(flags.weights, "--weights"):
             weights[model.feature_name(name)] = parsing.number(weight, "--weights")
 
-        horizon, discount = flags.horizon, flags.discount
-        if horizon is None and discount is None:
+        horizon = None
+        if flags.horizon is not None or flags.discount is not None:
+            horizon, discount = flags.horizon, flags.discount
+        elif discount is None:
             horizon, discount = source.horizon, source.discount
         if horizon is None and discount is None:
             raise ValueError(

@@ -67,7 +67,10 @@ def _read(path: Path, flags: Flags) -> Source:
     if suffix == ".map":
         return Source(cia.read_map(path, cost=0), {"length": -1.0})
     if suffix == ".tntp":
-        return Source(cia.read_tntp(path, cost=None), {"free_flow_time": -1.0})
+        model = cia.read_tntp(path, cost=None)
+        # A file that calls its times something else needs --weights.
+        timed = "free_flow_time" in model.features or not flags.weights
+        return Source(model, {"free_flow_time": -1.0} if timed else {})
     if suffix in _SPREADSHEETS:
         raise ValueError(f"{path} is a workbook; save the sheet as CSV UTF-8")
     model = cia.read_transitions(

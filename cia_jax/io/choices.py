@@ -53,15 +53,15 @@ def choices_in(
     table: Table, model: LabelledMDP, horizon: int | None, tasks_are_goals: bool
 ) -> Choices:
     """One demonstration for each row of the table, in order."""
-    state = _states(table, "state", model)
+    state = table.states("state", model)
     ended = np.asarray(model.mdp.terminal)
     if ended.ndim == 1:
         table.require(~ended[state], "state", "ends the episode, so nothing is chosen there")
     task, tasks = table.labels("task") if "task" in table else (None, None)
     if tasks_are_goals and task is not None:
-        goal = _states(table, "task", model, "; a task is read as a goal")
+        goal = table.states("task", model, "; a task is read as a goal")
         table.require(state != goal, "state", "is this row's goal, so nothing is chosen there")
-    action = _actions(table, state, model)
+    action = actions_in(table, state, model)
     if (reward := np.asarray(model.mdp.reward)).ndim == 2:
         allowed = np.broadcast_to(reward > -np.inf, model.slots.shape)
         table.require(allowed[state, action], "action", "is forbidden there by a reward of -inf")
@@ -69,23 +69,15 @@ def choices_in(
         state,
         action,
         episode=table.labels("episode").codes if "episode" in table else None,
-        step=_steps(table, horizon),
+        step=steps_in(table, horizon),
         task=task,
-        weight=_weights(table) if "weight" in table else None,
+        weight=table.amounts("weight") if "weight" in table else None,
     )
     return Choices(demonstrations, tasks)
 
 
-def _states(table: Table, column: str, model: LabelledMDP, advice: str = "") -> np.ndarray:
-    codes, labels = table.labels(column)
-    state = model.find_states(labels)[codes]
-    if (state < 0).any():
-        problem = f"is not one of the model's states ({listed(model.states, 4)}){advice}"
-        table.fail(int(state.argmin()), column, problem)
-    return state
-
-
-def _actions(table: Table, state: np.ndarray, model: LabelledMDP) -> np.ndarray:
+def actions_in(table: Table, state: np.ndarray, model: LabelledMDP) -> np.ndarray:
+    """The action that each row names, among those of its state."""
     codes, labels = table.labels("action")
     label = model.find_actions(labels)[codes]
     owner, column = np.nonzero(model.slots >= 0)
@@ -103,7 +95,8 @@ def _actions(table: Table, state: np.ndarray, model: LabelledMDP) -> np.ndarray:
     return column[found]
 
 
-def _steps(table: Table, horizon: int | None) -> np.ndarray | None:
+def steps_in(table: Table, horizon: int | None) -> np.ndarray | None:
+    """Each row's step, if there is such a column."""
     if "step" not in table:
         if horizon is not None and horizon > 1:
             raise ValueError(f"{table.name}: with a horizon, choices need a column 'step'")
@@ -114,9 +107,3 @@ def _steps(table: Table, horizon: int | None) -> np.ndarray | None:
     if horizon is not None:
         table.require(step < horizon, "step", f"is past a horizon of {horizon}; steps count from 0")
     return step.astype(int)
-
-
-def _weights(table: Table) -> np.ndarray:
-    weight = table.numbers("weight")
-    table.require((weight >= 0) & (weight < np.inf), "weight", "is not a finite count, 0 or more")
-    return weight

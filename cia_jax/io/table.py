@@ -48,7 +48,7 @@ class Table:
         return column in self.columns
 
     def select(self, keep: np.ndarray) -> Self:
-        """The rows where `keep` is true, under the numbers that they had."""
+        """The rows that `keep` flags or lists, under the numbers that they had."""
         columns = {key: cells[keep] for key, cells in self.columns.items()}
         return replace(self, columns=columns, rows=self.rows[keep])
 

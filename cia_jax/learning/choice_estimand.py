@@ -11,12 +11,14 @@ from jax import Array
 from jax.tree_util import Partial
 
 from ..numerics.programs import Program
+from ..planning import many_goals
 from ..planning.errors import raise_on_failure
 from ..planning.plan import Plan, require_plan
+from ..planning.routed import by_links
 from ..planning.solution import ConvergenceError, Status
 from .coordinates import Coordinates
 from .counts import Counts, counts_for
-from .demonstrations import Demonstrations
+from .demonstrations import Demonstrations, with_stops
 from .estimand import Estimand, narrowest, traced
 from .likelihood import scored
 from .objective import DIRECTIONS, Objective, Point
@@ -53,7 +55,8 @@ class ChoiceEstimand(Estimand):
         require_known(demos)
         size, dtype = parameters.size, parameters.dtype
         program, plan = traced(model, size, dtype)
-        counts = counts_for(require_plan(plan), demos).padded()
+        demos = with_stops(demos, require_plan(plan).mdp)
+        counts = counts_for(plan, demos).padded()
         if plan.batch_shape and demos.task is None:
             raise ValueError(
                 f"the plan has batch shape {plan.batch_shape}, so each choice needs a task to say"
@@ -65,13 +68,17 @@ class ChoiceEstimand(Estimand):
         sample = Sample.of(counts.times, rows)
         if groups is not None:
             sample = Sample(counts.times, groups[counts.where["task"]], size, rows)
-        terms: Any = Partial(_terms, program, jax.device_put(counts.where))
+        index, routed = jax.device_put(counts.where), _is_routed(plan)
+        terms: Any = Partial(_terms, program, index)
+        terms, spare = (Partial(_routed_terms, program, index), terms) if routed else (terms, None)
         precision = narrowest(dtype, plan.temperature.dtype)
         # A small plan with no horizon is several factorisations, and its derivatives share one.
-        direct = plan.horizon is None and plan.options.linear_solver == "dense"
+        direct = plan.horizon is None and plan.options.linear_solver == "dense" and not routed
         work = math.prod(plan.batch_shape) * (plan.horizon or 0) * plan.mdp.n_outcomes
         cheap = direct and size // sample.n_blocks <= DIRECTIONS
-        objective = Objective(terms, penalty, sample, dtype, precision, cheap, work > _LARGE_WORK)
+        objective = Objective(
+            terms, penalty, sample, dtype, precision, cheap, work > _LARGE_WORK, spare
+        )
         return cls(objective, parameters, coordinates, counts, program)
 
     @property
@@ -96,6 +103,18 @@ class ChoiceEstimand(Estimand):
         except ConvergenceError as error:
             return f"At init: {error}", error.status
         return super().why_infeasible(point)
+
+
+def _is_routed(plan: Plan) -> bool:
+    """Whether the choices are best scored by `Routes`."""
+    mdp, options = plan.mdp, plan.options
+    if len(plan.batch_shape) > plan.batch_rank or not by_links(mdp, options):
+        return False
+    return many_goals.pays(mdp, options) or (options.linear_solver == "sparse" and not mdp.schedule)
+
+
+def _routed_terms(model: Program, index: dict[str, Array], vector: Array) -> Array:
+    return scored(model(vector), index, True)
 
 
 def _terms(model: Program, index: dict[str, Array], vector: Array) -> Array:

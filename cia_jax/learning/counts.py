@@ -8,7 +8,7 @@ import numpy as np
 
 from ..model import checks
 from ..numerics.devices import fetched
-from ..planning.plan import Plan
+from ..planning.plan import Plan, follows_links, log_policy_at
 from .demonstrations import Demonstrations
 from .indices import PADDING, checked_indices, sizes_for
 from .padding import padded, padded_length
@@ -51,13 +51,20 @@ class Counts(NamedTuple):
 
     def require_allowed(self, plan: Plan) -> None:
         """Raises `ValueError` at a choice that no member could make at any temperature."""
-        q: Any = fetched(plan.q)
-        if "task" in self.where and not plan.batch_shape:
-            q = q[None]
-        impossible = q[..., *self.where.values()] == -np.inf
+        if follows_links(plan):  # Whose table of Q may not fit. Its logs never underflow.
+            where: Any = self.where
+            task = where.get("task") if plan.batch_shape else None
+            worth = fetched(log_policy_at(plan, where["state"], None, task, where["action"]))
+        else:
+            q: Any = fetched(plan.q)
+            worth = (q[None] if "task" in self.where and not plan.batch_shape else q)[
+                ..., *self.where.values()
+            ]
         self.require_possible(
-            impossible.reshape(-1, len(self.times)).all(0),
-            "which cannot be chosen: it is forbidden or leads nowhere, or the episode has ended",
+            (worth == -np.inf).reshape(-1, len(self.times)).all(0),
+            "which cannot be chosen: it is forbidden or leads nowhere, or the episode has ended"
+            + " (for trips that pass their goals, see pass_through)"
+            * (self.demos.stop is not None),
         )
 
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from ..forward.sampling import Episodes
 from ..model import checks
+from ..model.mdp import MDP
 from ..numerics.unstable import is_traced
 from .indices import LARGEST, PADDING, checked_indices
 
-_COLUMNS = ("state", "action", "episode", "step", "task", "weight")
+_COLUMNS = ("state", "action", "episode", "step", "task", "weight", "stop")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -29,6 +30,8 @@ class Demonstrations:
         step: from 0. A plan with a horizon above 1 needs it.
         task: the member of the plan's one batch axis that made the choice: a goal or a subject.
         weight: a count. Weight 3 equals the row three times.
+        stop: on a trip's last row, the state in which it then ended, and otherwise −1. In a model
+            whose trips may pass through their goals, stopping there is one more choice.
     """
 
     state: Any
@@ -37,6 +40,7 @@ class Demonstrations:
     step: Any
     task: Any
     weight: Any
+    stop: Any = None
 
     def __init__(
         self,
@@ -47,10 +51,11 @@ class Demonstrations:
         step: Any = None,
         task: Any = None,
         weight: Any = None,
+        stop: Any = None,
     ) -> None:
         if episode is not None and not is_traced(episode):
             episode = _codes(episode)
-        given = zip(_COLUMNS, (state, action, episode, step, task, weight), strict=True)
+        given = zip(_COLUMNS, (state, action, episode, step, task, weight, stop), strict=True)
         columns: dict[str, Any] = {
             name: checks.as_array(name, x) for name, x in given if x is not None
         }
@@ -59,8 +64,10 @@ class Demonstrations:
                 raise ValueError(f"{name} has shape {x.shape}, but must be [row]")
             if len(x) != (rows := len(columns["state"])):
                 raise ValueError(f"{name} has shape {x.shape}, but state has {rows} rows")
-        sizes = {name: LARGEST for name in columns if name not in ("episode", "weight")}
+        sizes = {name: LARGEST for name in columns if name not in ("episode", "weight", "stop")}
         columns |= checked_indices(columns, sizes)
+        if stop is not None:
+            columns |= checked_indices(columns, {"stop": LARGEST})
         if weight is not None and not is_traced(weight):
             columns["weight"] = np.asarray(columns["weight"], np.float64)
             checks.require("weight", columns["weight"], checks.WEIGHT, ["row"])
@@ -139,7 +146,7 @@ class Demonstrations:
         """
         if unknown := set(columns) - set(_COLUMNS):
             raise ValueError(f"{min(unknown)} is not one of {', '.join(_COLUMNS)}")
-        names = {n: n for n in _COLUMNS if n in frame or n in _COLUMNS[:2]} | columns
+        names = {n: n for n in _COLUMNS[:-1] if n in frame or n in _COLUMNS[:2]} | columns
         for name in names.values():
             if name is not None and name not in frame:
                 raise ValueError(f"the frame has no column {name!r}")
@@ -208,6 +215,30 @@ def as_demonstrations(demos: Any) -> Demonstrations:
             " stack of demonstrations"
         )
     return demos
+
+
+def with_stops(demos: Demonstrations, mdp: MDP) -> Demonstrations:
+    """With a further row for each trip's choice to stop, if the model has such a choice."""
+    if mdp.stop_action is None or demos.stop is None:
+        return demos
+    return (_stopping.__wrapped__ if is_traced(demos) else _stopping)(demos, mdp.stop_action)
+
+
+@functools.lru_cache(maxsize=2)
+def _stopping(demos: Demonstrations, action: int) -> Demonstrations:
+    traced = is_traced(demos)
+    xp: Any = jnp if traced else np
+    moves = {
+        name: x for name, x in (demos._leaves if traced else demos.columns).items() if x is not None
+    }
+    state = moves.pop("stop")
+    stops = moves | {"state": state, "action": xp.where(state == PADDING, PADDING, action)}
+    if demos.step is not None:
+        stops["step"] = demos.step + (demos.action != PADDING)
+    rows = slice(None) if traced else state != PADDING
+    return Demonstrations(
+        **{name: xp.concatenate([moves[name], stops[name][rows]]) for name in moves}
+    )
 
 
 def _frozen(x: np.ndarray) -> np.ndarray:

@@ -43,5 +43,9 @@ class History:
             print("fitting:", self._latest(), file=sys.stderr)
 
     def _latest(self) -> str:
-        iteration = len(self.log_likelihoods) - 1
-        return f"iteration {iteration}, log-likelihood {self.log_likelihoods[-1]:.4f}"
+        return in_words(len(self.log_likelihoods) - 1, self.log_likelihoods[-1])
+
+
+def in_words(iteration: int, log_likelihood: float) -> str:
+    """How far a fit has come."""
+    return f"iteration {iteration}, log-likelihood {log_likelihood:.4f}"

@@ -17,8 +17,10 @@ from ..numerics.devices import everywhere
 from ..numerics.failure import nan_outside
 from ..numerics.unstable import is_staging, is_traced
 from ..planning.plan import Plan, log_policy_at, require_plan
+from ..planning.routed import Routes
+from ..planning.solution import RUNNING
 from .counts import Counts, counts_for
-from .demonstrations import Demonstrations, as_demonstrations
+from .demonstrations import Demonstrations, as_demonstrations, with_stops
 from .indices import checked_indices, screened, sizes_for
 
 
@@ -51,7 +53,7 @@ def log_likelihood(plan: Plan, demos: Demonstrations | Episodes) -> Array:
 
     `task` indexes the plan's one batch axis. Without it, a batch of plans gives one total each.
     """
-    plan, demos = require_plan(plan), as_demonstrations(demos)
+    demos = with_stops(as_demonstrations(demos), require_plan(plan).mdp)
     if is_traced(demos):
         return _total(plan, _checked(plan, demos), demos.weight)
     counts = _counted(plan, demos)
@@ -70,7 +72,7 @@ def episode_log_likelihood(
         episodes: N, which must be given if the labels are traced, as in an argument of `jit`.
             Places that no episode needs hold 0, and if there are too few, all are NaN.
     """
-    plan, table = require_plan(plan), as_demonstrations(demos)
+    table = with_stops(as_demonstrations(demos), require_plan(plan).mdp)
     if table.episode is None:
         raise ValueError("the demonstrations need an episode column, to say which rows go together")
     if isinstance(demos, Episodes):
@@ -85,16 +87,25 @@ def episode_log_likelihood(
     return _refusing_impossible(totals, plan, counts)
 
 
-@jax.jit
-def scored(plan: Plan, index: dict[str, Array]) -> Array:
-    """`log_prob` for the indices that `sizes_for` names, which are screened here."""
+@jax.jit(static_argnums=2)
+def scored(plan: Plan, index: dict[str, Array], routed: bool = False) -> Array:
+    """`log_prob` for the indices that `sizes_for` names, which are screened here.
+
+    If `routed`, the plan's own values are not read, so a program that makes the plan never solves
+    it. `Routes` finds those that are needed, and where it declines, every result is +inf.
+    """
     index = dict(zip(index, jnp.broadcast_arrays(*map(everywhere, index.values())), strict=True))
     shape, action = index["action"].shape, index["action"].ravel()
     sizes = sizes_for(plan, index.get("step"), index.get("task"))
     rows, valid = screened({name: x.ravel() for name, x in index.items()}, sizes)
     step = None if plan.horizon is None else rows.get("step", 0 * rows["state"])
     task = rows.get("task") if plan.batch_shape else None
-    log_policy = log_policy_at(plan, rows["state"], step, task, rows["action"])
+    if routed:
+        chosen = 0 * rows["state"] if task is None else task, rows["state"], rows["action"]
+        log_policy, status = Routes.of(plan.mdp, plan.options).solved_log_policy(*chosen)
+        log_policy = jnp.where(status == RUNNING, jnp.inf, nan_outside(status == 0, log_policy))
+    else:
+        log_policy = log_policy_at(plan, rows["state"], step, task, rows["action"])
     padding = (action < 0) & (action + 1 == 0)  # Comparing with −1 would wrap in an unsigned type.
     result = jnp.where(padding, 0, nan_outside(valid, log_policy))
     return result.reshape((*result.shape[:-1], *shape))

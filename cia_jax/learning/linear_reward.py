@@ -28,6 +28,8 @@ class LinearReward:
     plan_options: dict[str, Any]
     options: Options
     features: np.ndarray
+    used: np.ndarray
+    """The same, or in a model with hubs `[..., E, 1, F]`: those of each outcome, and no padding."""
     own: Array
     matrix: np.ndarray
     offset: np.ndarray
@@ -44,12 +46,20 @@ class LinearReward:
         *_, size = shape = features.shape or (1,)
         n_actions = 1 if shape[-2:-1] == (1,) else mdp.n_actions
         axes = {"state": mdp.n_states, "action": n_actions, "feature": size}
-        checks.checked("features", features, checks.FINITE, axes, dtype)
-        own, matrix, offset = features, np.eye(size), np.zeros(size)
+        checks.require_shape("features", features, axes)
+        used, links = features, None
+        if mdp.has_hubs and mdp.is_edge_list and options.undiscounted and n_actions > 1:
+            links = mdp.outcomes()[:2]
+            used, axes = (
+                features[..., *links, None, :],
+                {"row": mdp.n_outcomes, "action": 1, "feature": size},
+            )
+        checks.checked("features", used, checks.FINITE, axes, dtype)
+        own, matrix, offset = used, np.eye(size), np.zeros(size)
         if demos is not None:
-            own, matrix, offset = whitened(features, mdp, options, demos)
+            own, matrix, offset = whitened(used, mdp, options, demos, links)
         moved = jax.device_put(own.astype(dtype), spread)
-        return cls(mdp, plan_options, options, features, moved, matrix, offset)
+        return cls(mdp, plan_options, options, features, used, moved, matrix, offset)
 
     def weights(self, x: Array) -> Array:
         """`[..., F]`: the user's weights, from traced vectors."""
@@ -61,8 +71,11 @@ class LinearReward:
 
     def model(self, x: Array) -> Plan:
         """The plan that a fit scores."""
-        reward = self.mdp.reward + (self.own * x).sum(-1)
-        return solve(self.mdp.replace(reward=reward), **self.plan_options)
+        mdp, reward = self.mdp, (self.own * x).sum(-1)
+        if self.used is self.features:
+            return solve(mdp.replace(reward=mdp.reward + reward), **self.plan_options)
+        reward = reward[..., 0] + (0 if mdp.outcome_reward is None else mdp.outcome_reward)
+        return solve(mdp.replace(outcome_reward=reward), **self.plan_options)
 
     def plan(self, weights: np.ndarray) -> Plan:
         """The plan that users get, for `[F]` weights, or `[K, F]` with types on its first axis.
@@ -72,7 +85,7 @@ class LinearReward:
         dtype, temperature = self.own.dtype, fetched(self.options.temperature).min()
         # An offset whose rounding would change the policy is left out of the values.
         blurs = np.finfo(dtype).eps * np.abs(self.offset @ weights.T).max() > 1e-4 * temperature
-        reward = (self.features - blurs * self.offset) @ weights.T
+        reward = (self.features - self.offset if blurs else self.features) @ weights.T
         if weights.ndim > 1:
             missing = len(batch_shape(self.mdp, self.options)) + 3 - reward.ndim
             reward = np.expand_dims(np.moveaxis(reward, -1, 0), tuple(range(1, 1 + missing)))
@@ -81,7 +94,7 @@ class LinearReward:
 
     def starts(self, init: np.ndarray) -> Iterator[np.ndarray]:
         """Vectors from `init [1, F]` on, which make each feature a cost if that has no solution."""
-        columns = self.features.reshape(-1, init.size).astype(float)
+        columns = self.used.reshape(-1, init.size).astype(float)
         typical = np.abs(columns).sum(0) / np.maximum(np.count_nonzero(columns, axis=0), 1)
         safer = -np.sign(columns.sum(0)) * fetched(self.options.temperature).mean()
         return map(self.vectors, nearby(init, safer / np.where(typical, typical, 1)))

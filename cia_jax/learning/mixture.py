@@ -87,14 +87,18 @@ class Mixture:
         rows = [padded(x, n_rows, 0) for x in (counts.choice, counts.demos.counted, rank)]
         seen = 1.0 * (np.bincount(rank, counts.demos.counted, n_episodes) > 0)
         shape = n_starts, self._n_weights + types - 1
-        joint = Partial(_Joint(n_starts, types, n_episodes), pooled.terms, *jax.device_put(rows))
+        joint, rows = _Joint(n_starts, types, n_episodes), jax.device_put(rows)
+
+        def marginal(terms: Any) -> Any:
+            return terms and Partial(_marginal, Partial(joint, terms, *rows))
 
         def weights(x: Array) -> Array:
             return self.reward.weights(x[: self._n_weights].reshape(types, -1))
 
         objective = dataclasses.replace(
             pooled,
-            terms=Partial(_marginal, joint),
+            terms=marginal(pooled.terms),
+            spare=marginal(pooled.spare),
             cheap_hessian=False,
             many_gradients=pooled.many_gradients or n_starts > 1,
             penalty=traced_penalty(self.penalty, weights, shape, pooled.dtype),
@@ -139,7 +143,8 @@ class Mixture:
         )
         fit = Fit(estimand, ending, history, *self._doubts(objective, point, shares, order))
         n_episodes = len(np.unique(estimand.counts.demos.episode))
-        membership = fetched(_membership(objective.terms, objective.rounded(point.x[0])))
+        vector = objective.rounded(point.x[0])
+        membership = fetched(objective.evaluated(lambda terms: _membership(terms, vector))[1])
         fit.shares = jax.device_put(objective.rounded(shares[order]))
         fit.membership = jax.device_put(membership[order, :n_episodes].T)
         return fit
@@ -205,6 +210,6 @@ def _marginal(joint: Callable, vector: Array) -> Array:
 
 
 @jax.jit
-def _membership(terms: Partial, vector: Array) -> Array:
+def _membership(terms: Partial, vector: Array) -> tuple[Array, Array]:
     (joint,) = terms.args
-    return jax.nn.softmax(joint(vector)[0], 0)
+    return terms(vector), jax.nn.softmax(joint(vector)[0], 0)

@@ -75,6 +75,8 @@ class Objective:
     """Whether the Hessian adds so little to the cost of a gradient that each comes with it."""
     many_gradients: bool = False
     """Whether they are worth compiling a program of their own, which runs twice as fast."""
+    spare: Callable[[Array], Array] | None = None
+    """Slower terms, compiled only if `terms` declines some vector by giving +inf."""
 
     @property
     def eps(self) -> float:
@@ -110,13 +112,21 @@ class Objective:
 
     def traceable(self) -> Callable[[Array], Array]:
         """The total loss, as a callable pytree."""
-        return jax.tree_util.Partial(_loss, self.terms, self.penalty, self.sample.count)
+        return jax.tree_util.Partial(
+            _loss, self.spare or self.terms, self.penalty, self.sample.count
+        )
+
+    def evaluated(self, run: Callable[[Callable], Any]) -> Any:
+        """`run(terms)`, or `run(spare)` if they decline. Its first array holds their values."""
+        results = run(self.terms)
+        declined = self.spare and (fetched(jax.tree.leaves(results)[0]) == np.inf).any()
+        return run(self.spare) if self.spare and declined else results
 
     def _first_order(self, x: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
         if self.cheap_hessian or not self.many_gradients:
             return self._second_order(x, count, np.zeros((*x.shape, 0)))[0]
-        given = map(self.rounded, (count, x.ravel()))
-        return _on_host(_gradients(self.terms, self.penalty, *given))
+        given = [*map(self.rounded, (count, x.ravel()))]
+        return _on_host(self.evaluated(lambda terms: _gradients(terms, self.penalty, *given)))
 
     def _second_order(
         self, x: np.ndarray, count: np.ndarray, directions: np.ndarray
@@ -124,8 +134,8 @@ class Objective:
         # With room for only one seed, XLA would lift its work out of the loop and always do it.
         seeds, used = np.zeros((min(max(x.shape[1], 2), DIRECTIONS), x.size)), directions.shape[2]
         seeds[:used] = directions.reshape(x.size, used).T
-        given = map(self.rounded, (count, x.ravel(), seeds))
-        results, slopes = _gradients_along(self.terms, self.penalty, *given, used)
+        given = self.penalty, *map(self.rounded, (count, x.ravel(), seeds)), used
+        results, slopes = self.evaluated(lambda terms: _gradients_along(terms, *given))
         scores, *products = (y[:used].T for y in _on_host(slopes))
         scores = np.where(count[:, None] > 0, scores, 0)
         return _on_host(results), Derivatives(

@@ -30,11 +30,23 @@ class Whitened(NamedTuple):
     """What was first taken off the user's, which changes values and no policy."""
 
 
-def whitened(features: np.ndarray, mdp: MDP, options: Options, demos: Demonstrations) -> Whitened:
-    """A combination that is zero, to the rounding of the given type, comes out as exactly zero."""
+def whitened(
+    features: np.ndarray, mdp: MDP, options: Options, demos: Demonstrations, links: Any = None
+) -> Whitened:
+    """A combination that is zero, to the rounding of the given type, comes out as exactly zero.
+
+    Given the state and action of each of E `links`, the features are `[..., E, 1, F]`.
+    """
     eps = np.finfo(features.dtype if features.dtype.kind == "f" else float).eps
-    given, size = features.astype(float), features.shape[-1]
-    chosen, matters = _chosen(given.shape, demos), _matters(given.shape[:-1], mdp)
+    given, size = features.astype(float, copy=False), features.shape[-1]
+    state, allowed = demos.state, _allowed(mdp)
+    if links is not None:
+        row = np.zeros((mdp.n_states, mdp.n_actions), np.int32)
+        row[links] = np.arange(mdp.n_outcomes)
+        state = row.ravel().take(state * mdp.n_actions + demos.action, mode="clip")
+        allowed = np.broadcast_to(allowed, row.shape)[links][:, None]
+    allowed = allowed.any(1, keepdims=True) if given.shape[-2] == 1 else allowed
+    chosen, matters = _chosen(given.shape, demos, state), np.broadcast_to(allowed, given.shape[:-1])
     offset = _offset(given, given[chosen].reshape(-1, size), matters, mdp, options)
     centred = (given - offset) * matters[..., None]
     rows = centred.reshape(-1, size)
@@ -57,24 +69,26 @@ def whitened(features: np.ndarray, mdp: MDP, options: Options, demos: Demonstrat
     return Whitened((rows * kept).reshape(given.shape), matrix / scale[:, None], offset)
 
 
-def _chosen(shape: tuple[int, ...], demos: Demonstrations) -> tuple[Any, ...]:
+def _chosen(shape: tuple[int, ...], demos: Demonstrations, state: Any) -> tuple[Any, ...]:
     """An index of some of the observed choices' features. The fit checks the rows later."""
     rows = np.flatnonzero(demos.counted)
     rows = rows[:: 1 + 2 * (len(rows) // _FEW)]
-    columns = [demos.state, demos.action]
+    columns = [state, demos.action]
     if demos.task is not None and len(shape) > 3:
         columns.insert(0, demos.task)
     places = zip(columns, shape[-1 - len(columns) : -1], strict=True)
     return ..., *(np.asarray(x)[rows].clip(0, n - 1) for x, n in places), slice(None)
 
 
-def _matters(shape: tuple[int, ...], mdp: MDP) -> np.ndarray:
-    """`[..., S, A]`: false where no task may act so, and the features then have no effect."""
-    allowed = (fetched(mdp.reward) > -np.inf) & ~fetched(mdp.terminal)[..., None]
+def _allowed(mdp: MDP) -> np.ndarray:
+    """`[S, A]` or `[S, 1]`: false where no task may act so, and the features then have no effect."""
+    allowed, ended = fetched(mdp.reward) > -np.inf, fetched(mdp.terminal)
     if mdp.action_prior is not None:
         allowed = allowed & (fetched(mdp.action_prior) > 0)
-    allowed = allowed.reshape(-1, *allowed.shape[-2:]).any(0)
-    return np.broadcast_to(allowed.any(1, keepdims=True) if shape[-1] == 1 else allowed, shape)
+    if allowed.ndim == 2:  # Or many goals would each take a table.
+        ended = ended.reshape(-1, mdp.n_states).all(0)
+    allowed = allowed & ~ended[..., None]
+    return allowed.reshape(-1, *allowed.shape[-2:]).any(0)
 
 
 def _typical(rows: np.ndarray, otherwise: Any) -> np.ndarray:

@@ -132,14 +132,6 @@ class Grid:
             table[:, action] = np.where(clear, there, here)
         return table
 
-    def reaching(self, goal: np.ndarray) -> np.ndarray:
-        """`[S]`: true for the states that walls do not cut off from every `goal` state."""
-        from scipy import ndimage
-
-        # No move cuts a corner, so diagonals join nothing that straight moves do not.
-        region = ndimage.label(self.free)[0][self.free]
-        return np.isin(region, region[goal])
-
     def successors(self, slip: float) -> tuple[np.ndarray, np.ndarray]:
         """Next states and their probabilities, `[S, A, K]`: ahead, then a slip to each side."""
         if not 0 <= slip <= 1:

@@ -10,11 +10,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ..numerics.unstable import is_traced
+from . import endings
+from .checks import on_device
 from .grid import Grid
 from .mdp import MDP
 from .names import canonical, listed, name_key, quoted
 from .network import Network
 
+STOP = "(stop)"
 _CELL = re.compile(r"^\(?(\d+), *(\d+)\)?$")
 
 
@@ -33,6 +36,7 @@ class LabelledMDP:
         unusable: the columns that are not features, each with the reason.
         layout: the geometry, for pictures.
         numbered: whether an index also names its state or action, as in the built-in examples.
+        origins: where episodes began before goals took some of those states away.
     """
 
     mdp: MDP
@@ -44,6 +48,7 @@ class LabelledMDP:
     unusable: Mapping[str, str] = field(default_factory=dict)
     layout: Grid | Network | None = None
     numbered: bool = False
+    origins: np.ndarray | None = field(default=None, repr=False)
 
     @classmethod
     def of(
@@ -69,6 +74,14 @@ class LabelledMDP:
             features=features or {},
             outcome_features=outcome_features or {},
             layout=layout,
+        )
+
+    @property
+    def zones(self) -> np.ndarray:
+        """`[S]`: the states at which a trip may begin or end, but which none may pass through."""
+        network = self.layout
+        return (
+            ~network.through if isinstance(network, Network) else np.zeros(len(self.states), bool)
         )
 
     def find_states(self, labels: Iterable[object]) -> np.ndarray:
@@ -124,41 +137,105 @@ class LabelledMDP:
 
     def with_start(self, *labels: object) -> "LabelledMDP":
         """Begin episodes in these states, each as likely as the others."""
-        start = self._mask(labels)
-        return replace(self, mdp=self.mdp.replace(initial=start / start.sum()))
+        (start,) = self._masks([list(labels)])
+        return replace(self, mdp=self.mdp.replace(initial=start / start.sum()), origins=None)
 
     def with_goal(self, *labels: object) -> "LabelledMDP":
         """End episodes in these states too. On a map or network, begin only where routes do."""
-        return self._ending_in(self._mask(labels))
+        (goal,) = self._masks([list(labels)])
+        mdp = self._ending_in(goal, np.zeros_like(goal))
+        origins = np.asarray(self.mdp.initial, float) if self.origins is None else self.origins
+        start = origins * ~np.asarray(mdp.terminal)
+        if self.layout is not None:
+            start = start * endings.reaching(mdp, goal if self.origins is None else mdp.terminal)
+        if not start.any():
+            raise ValueError(f"no start leads to the goal {listed(self.states[goal])}")
+        mdp = mdp.replace(initial=start / start.sum(axis=-1, keepdims=True))
+        return replace(self, mdp=mdp, origins=origins)
 
-    def with_tasks(self, goals: Iterable[object]) -> "LabelledMDP":
-        """A batch of models, each with one of `goals`, for choices made with different goals."""
-        return self._ending_in(np.stack([self._mask([goal]) for goal in goals]))
+    def with_tasks(self, goals: Iterable[object], *, pass_through: bool = False) -> "LabelledMDP":
+        """A batch of models, each with one of `goals`, for choices made with different goals.
 
-    def _ending_in(self, goal: np.ndarray) -> "LabelledMDP":
-        terminal = goal | np.asarray(self.mdp.terminal)
-        changes = {"terminal": terminal}
-        if goal.ndim == 1:
-            start = np.asarray(self.mdp.initial, dtype=float) * ~terminal
-            if self.layout is not None:
-                start = start * self.layout.reaching(goal)
-            if not start.any():
-                raise ValueError(f"no start leads to the goal {listed(self.states[goal])}")
-            changes["initial"] = start / start.sum(axis=-1, keepdims=True)
-        if isinstance(network := self.layout, Network) and not network.through.all():
-            closed = np.zeros(goal.shape[:-1] + self.slots.shape, dtype=bool)
-            closed[..., network.tail, network.action] = ~network.open_links(terminal)
-            changes["reward"] = np.where(closed, -np.inf, self.mdp.reward)
+        A goal is a state, or a list of states. An episode ends on arrival there. With
+        `pass_through` it may go on instead, and ends by choosing a further action, `(stop)`, whose
+        reward and features are 0.
+        """
+        if self.mdp.stop_action is not None:
+            raise ValueError("the model already has goals that trips may pass through")
+        if isinstance(goals, str):
+            raise ValueError(f"goals must be a list, such as [{quoted(goals)}]")
+        goal = self._masks(goals)
+        stops = goal & ~self.zones & pass_through
+        if pass_through and (ended := stops.any(0) & endings.ended(self.mdp)).any():
+            raise ValueError(
+                f"no trip can pass through {listed(self.states[ended])}, where the model itself"
+                " ends episodes"
+            )
+        model = self._with_stop(stops.any(0)) if pass_through else self
+        return replace(model, mdp=model._ending_in(goal, stops))
+
+    def without_link(
+        self, state: object, next_state: object = None, *, action: object = None
+    ) -> "LabelledMDP":
+        """A copy in which the links from `state` to `next_state` are closed, in that direction.
+
+        `action` picks one of several parallel links. Where states are themselves road links, name
+        only `state`, and every way into it is closed.
+        """
+        tail, column, head = self.mdp.outcomes()
+        shape = self.mdp.probability.shape
+        probability = np.array(self.mdp.probability).reshape(-1, len(tail))
+        into = next_state is None and action is None
+        chosen = (head if into else tail) == self.state(state)
+        if next_state is not None:
+            chosen &= head == self.state(next_state)
+        if action is not None:
+            chosen &= self.slots[tail, column] == self.find_actions([action])[0]
+        # In a list of edges, a link that is already closed is still a link.
+        chosen &= (self.slots[tail, column] >= 0) & (self.mdp.is_edge_list | probability.any(0))
+        if not chosen.any():
+            given = {"into" if into else "from": state, "to": next_state, "by action": action}
+            way = " ".join(f"{word} {quoted(x)}" for word, x in given.items() if x is not None)
+            raise ValueError(f"no link leads {way}")
+        closed = np.zeros(self.slots.shape, bool)
+        closed[tail[chosen], column[chosen]] = True
+        probability[:, closed[tail, column]] = 0
+        return replace(
+            self, mdp=replace(self.mdp, probability=on_device(probability.reshape(shape)))
+        )
+
+    def _ending_in(self, goal: np.ndarray, stops: np.ndarray) -> MDP:
+        mdp = endings.ending_in(self.mdp, goal, stops, self.zones)
         # On a map or network, a place with no route to the goal is no place to rest.
-        can_rest = self.mdp.can_rest and self.layout is None
-        return replace(self, mdp=replace(self.mdp.replace(**changes), can_rest=can_rest))
+        return replace(mdp, can_rest=mdp.can_rest and self.layout is None)
 
-    def _mask(self, labels: Iterable[object]) -> np.ndarray:
-        if not (states := [self.state(label) for label in labels]):
+    def _with_stop(self, states: np.ndarray) -> "LabelledMDP":
+        mdp, kept = endings.with_stop(self.mdp, states)
+        return replace(
+            self,
+            mdp=mdp,
+            actions=np.append(self.actions.astype(object), STOP),
+            slots=np.column_stack([self.slots, np.where(states, len(self.actions), -1)]),
+            features={name: endings.padded(x, 1) for name, x in self.features.items()},
+            outcome_features={
+                name: endings.padded(x.ravel()[kept], states.sum())
+                for name, x in self.outcome_features.items()
+            },
+        )
+
+    def _masks(self, places: Iterable[Any]) -> np.ndarray:
+        """`[places, S]`, where a place is a label or a list of them. A tuple is one label."""
+        lists = [
+            list(x) if np.iterable(x) and not isinstance(x, str | tuple) else [x] for x in places
+        ]
+        if not (lists and all(lists)):
             raise ValueError("name at least one state")
-        mask = np.zeros(len(self.states), dtype=bool)
-        mask[states] = True
-        return mask
+        labels = [label for own in lists for label in own]
+        if ((states := self.find_states(labels)) < 0).any():
+            self.state(labels[states.argmin()])  # Says what is wrong.
+        masks = np.zeros((len(lists), len(self.states)), bool)
+        masks[np.repeat(np.arange(len(lists)), list(map(len, lists))), states] = True
+        return masks
 
     @cached_property
     def _state_index(self) -> dict[str, int]:

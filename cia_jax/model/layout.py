@@ -41,6 +41,8 @@ class Layout:
     place: Array | None
     """`[A, S]`: each pair's place among the blocks' rows. None with one block."""
     predecessors: Predecessors
+    rows: Array | None = None
+    """`[3, E]`: an edge list's state, action and next state, as they were given."""
 
 
 def from_table(next_state: np.ndarray) -> Layout:
@@ -67,7 +69,8 @@ def from_edges(pair: np.ndarray, next_state: np.ndarray, n_states: int, n_action
     incoming, order = _group(next_state, n_states)
     slots = [np.where(block == PADDING, block, slot_of_edge[block]) for block in incoming]
     predecessors = Predecessors(slots, [pair[block] for block in incoming], order)
-    return on_device(Layout(blocks, edge, owner, place, predecessors))
+    rows: Any = np.array([pair % n_states, pair // n_states, next_state], np.int32)
+    return on_device(Layout(blocks, edge, owner, place, predecessors, rows))
 
 
 def of_pairs(layout: Layout, place: Array) -> tuple[Layout, list[Array]]:

@@ -43,6 +43,8 @@ class MDP:
     reward: Array = batched(checks.REWARD, 2)
     action_prior: Array | None = batched(checks.WEIGHT, 2)
     terminal: Array = batched(checks.FLAG, 1)
+    exits: Array | None = batched(checks.FLAG, 1)
+    """If given, a terminated outcome is impossible unless it leads to one of these states."""
     given_initial: Array | None = batched(checks.WEIGHT, 1)
     layout: Layout | None
     n_states: int = static()
@@ -51,6 +53,10 @@ class MDP:
     schedule: Schedule | None = None
     can_rest: bool = static(default=True)
     """With no discount, whether resting for ever is an end where no other can be reached."""
+    stop_action: int | None = static(default=None)
+    """The action by which a trip that may pass through its goal stops there, if there is one."""
+    certain: bool = static(default=False)
+    """Whether each action was given one outcome, with a probability that was known."""
 
     @classmethod
     def from_dense(
@@ -188,18 +194,21 @@ class MDP:
     ) -> Self:
         if terminated is not None:
             terminated = checks.checked("terminated", terminated, checks.FLAG, axes, bool)
+        single = tables is not None and all(len(block) == 1 for block in tables.next_state)
         return cls(
             probability=probability,
             reward=checks.on_device(np.zeros((n_states, 1), probability.dtype)),
             outcome_reward=None,
             terminated=terminated,
             terminal=checks.on_device(np.zeros(n_states, bool)),
+            exits=None,
             action_prior=None,
             given_initial=None,
             layout=tables,
             n_states=n_states,
             n_actions=n_actions,
             outcome_axes=tuple(axes.items()),
+            certain=single and checks.is_known(probability),
         )
 
     def replace(self, **changes: Any) -> Self:
@@ -253,6 +262,20 @@ class MDP:
     def n_outcomes(self) -> int:
         """The number of probabilities that one model stores."""
         return math.prod(size for _, size in self.outcome_axes)
+
+    @property
+    def is_edge_list(self) -> bool:
+        """Whether it came from `from_edges`, so that none of its outcomes is padding."""
+        return len(self.outcome_axes) == 1
+
+    @property
+    def has_hubs(self) -> bool:
+        """Whether a few states have so many actions that most of a table `[S, A]` is padding."""
+        return self.n_states * self.n_actions > 8 * self.n_outcomes
+
+    def outcomes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each outcome's state, action and next state, in the flat order of `probability`."""
+        return self.storage.listed(np)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:

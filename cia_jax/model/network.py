@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..numerics import graphs
-
 
 @dataclass(frozen=True, eq=False)
 class Network:
@@ -16,13 +14,3 @@ class Network:
     action: np.ndarray
     through: np.ndarray  # [S]: false for a zone, where a route may start or end but not pass.
     position: np.ndarray | None = None  # [S, 2]: x and y.
-
-    def open_links(self, goal: np.ndarray) -> np.ndarray:
-        """`[..., E]`: false for the links into a zone that is not a `goal`, `[..., S]`."""
-        return (self.through | goal)[..., self.head]
-
-    def reaching(self, goal: np.ndarray) -> np.ndarray:
-        """`[S]`: true for the nodes with a route to some `goal` node."""
-        usable = self.open_links(goal)
-        ends = self.tail[usable], self.head[usable]
-        return graphs.reaching(*ends, len(self.through), np.flatnonzero(goal))

@@ -8,7 +8,6 @@ from jax import Array
 from ..numerics import graphs
 from ..numerics.records import record, static
 from . import checks
-from .layout import Layout
 
 # A smaller model is solved as quickly by other means, and its shape alone decides what compiles.
 _LEAST_STATES = 161
@@ -43,7 +42,7 @@ def schedule_of(mdp: Any) -> Schedule | None:
         return mdp.schedule
 
     # The tables alone come first, so that models that differ only in numbers compile alike.
-    state, next_state = _outcomes(layout, size, mdp.n_outcomes)
+    state, _, next_state = mdp.outcomes()
     acting = ~_in_all(mdp.terminated, mdp.n_outcomes) & ~terminal[state]
     level = _levels(state, next_state, acting, size)
     if level is None and checks.is_known(mdp.probability):
@@ -60,19 +59,6 @@ def _in_all(flags: Any, size: int) -> np.ndarray:
     if flags is None or not checks.is_known(flags):
         return np.zeros(size, bool)
     return np.asarray(flags).reshape(-1, size).all(0)
-
-
-def _outcomes(layout: Layout, size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each outcome's state and next state, in the order of the model's constructor."""
-    states = np.arange(size, dtype=np.int32)
-    if layout.edge is None:
-        return states.repeat(count // size), np.asarray(layout.next_state[0]).T.ravel()
-    # Padding writes to one spare place at the end.
-    state, next_state = np.empty((2, count + 1), np.int32)
-    pairs: Any = layout.pair or [states]
-    for edge, pair, to in zip(layout.edge, pairs, layout.next_state, strict=True):
-        state[np.asarray(edge)], next_state[np.asarray(edge)] = np.asarray(pair) % size, to
-    return state[:-1], next_state[:-1]
 
 
 def _levels(

@@ -41,6 +41,19 @@ class Sparse(Storage):
             return super().per_outcome(x)
         return self.split_outcomes([_padded(x.T, edge) for edge in self.layout.edge])
 
+    def listed(self, xp: Any = jnp) -> tuple[Any, Any, Any]:
+        if self.layout.rows is not None:
+            return tuple(xp.asarray(self.layout.rows))
+        return *super().listed(xp)[:2], xp.asarray(self.layout.next_state[0]).T.ravel()
+
+    def sources(self, state: Array, action: Array) -> Array:
+        if self.layout.edge is None:
+            return super().sources(state, action)
+        edges = jnp.concatenate([edge.ravel() for edge in self.layout.edge])
+        (first, stride, width), depth = self.find(state, action), self._depths(state, action)
+        slot = jnp.where(depth < width, first + stride * depth, 0)
+        return jnp.where(depth < width, take(edges, slot), PADDING)
+
     def outcomes_of(self, state: Array) -> tuple[Array, Array]:
         edge, next_state = self.layout.edge, take(self.layout.next_state[0].T, state).T
         return next_state, super().outcomes_of(state)[1] if edge is None else take(
@@ -208,11 +221,8 @@ class Ragged(Sparse):
         return first, stride, width
 
     def outcomes_of(self, state: Array) -> tuple[Array, Array]:
-        first, stride, width = self.find(state, jnp.arange(self.n_actions)[:, None])
-        outcome = jnp.arange(self.widest, dtype=jnp.int32)[:, None, None]
-        slot = jnp.where(outcome < width, first + stride * outcome, 0)
-        edges = jnp.concatenate([edge.ravel() for edge in self.layout.edge or ()])
-        return self.state_at(slot), jnp.where(outcome < width, take(edges, slot), PADDING)
+        source = self.sources(state, jnp.arange(self.n_actions, dtype=jnp.int32)[:, None])
+        return take(self.listed()[2], jnp.maximum(source, 0)), source
 
     def _chunk_of_outcomes(self) -> tuple[Layout, Callable]:
         layout, kept = of_pairs(self.layout, self._chosen(self._place, -1))

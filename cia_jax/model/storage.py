@@ -220,14 +220,28 @@ class Storage:
         ((width, n_actions, n_states),) = self.shapes
         return action * n_states + state, n_actions * n_states, width
 
+    # Outcomes in the flat order of the model's constructor.
+
+    def listed(self, xp: Any = jnp) -> tuple[Any, Any, Any]:
+        """Each outcome's state, action and next state, as arrays of JAX or of NumPy."""
+        state, action, outcome = xp.indices((self.n_states, self.n_actions, self.widest), np.int32)
+        return state.ravel(), action.ravel(), outcome.ravel()
+
+    def sources(self, state: Array, action: Array) -> Array:
+        """`[K, ...]`: the place of each outcome of some pairs, or −1 for padding."""
+        return (state * self.n_actions + action) * self.widest + self._depths(state, action)
+
+    def _depths(self, *index: Array) -> Array:
+        rank = max(x.ndim for x in index)
+        return jnp.arange(self.widest, dtype=jnp.int32).reshape(-1, *[1] * rank)
+
     def outcomes_of(self, state: Array) -> tuple[Array, Array]:
         """The next state of each outcome `[K, A, R]` of the states `[R]`, and where it was given.
 
         That is its flat place in the order of the model's constructor, or −1 for padding.
         """
-        order = np.arange(self.n_actions * self.widest, dtype=np.int32).reshape(self.n_actions, -1)
-        source = state * order.size + order.T[..., None]
-        return jnp.broadcast_to(order[0][:, None, None], source.shape), source
+        source = self.sources(state, jnp.arange(self.n_actions, dtype=jnp.int32)[:, None])
+        return jnp.broadcast_to(self._depths(source[0]), source.shape), source
 
 
 def by_state(x: Actions) -> Array:

@@ -17,6 +17,13 @@ def grouped(key: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     return table.indices, table.indptr
 
 
+def spans(starts: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places that `grouped` gave to each of some keys, and for each place which key that is."""
+    counts = starts[keys + 1] - starts[keys]
+    owner = np.repeat(np.arange(len(keys)), counts)
+    return np.arange(len(owner)) + (starts[keys] - np.cumsum(counts) + counts)[owner], owner
+
+
 def _adjacency(tail: np.ndarray, head: np.ndarray, size: int) -> Any:
     from scipy.sparse import csr_array
 
@@ -56,7 +63,9 @@ def reaching(tail: np.ndarray, head: np.ndarray, size: int, targets: np.ndarray)
     """Flags the nodes with a path to one of the targets, and those themselves."""
     from scipy.sparse import csgraph
 
-    return csgraph.dijkstra(_adjacency(head, tail, size), indices=targets, min_only=True) < np.inf
+    backwards = _adjacency(np.r_[head, np.full(len(targets), size)], np.r_[tail, targets], size + 1)
+    found = csgraph.breadth_first_order(backwards, size, return_predecessors=False)
+    return np.bincount(found, minlength=size + 1)[:size] > 0
 
 
 def longest_paths(tail: np.ndarray, head: np.ndarray, rank: np.ndarray) -> np.ndarray:

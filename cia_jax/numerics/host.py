@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from .unstable import call_on_buffers
+
+T = TypeVar("T")
 
 
 def on_host(function: Callable, like: Any, *arguments: Any) -> Any:
@@ -47,6 +49,32 @@ def by_copy(function: Callable, like: Any, *arguments: Any) -> Any:
         words,
         types[0],
     )
+
+
+def remembering_last(function: Callable[..., T]) -> Callable[..., T]:
+    """A host function that is not run again while it is given equal pytrees.
+
+    It works on copies of its arrays, which it may keep.
+    """
+    last: dict[Any, tuple[list, T]] = {}
+
+    @functools.wraps(function)
+    def remembering(*arguments: Any) -> T:
+        tree: Any
+        leaves, tree = jax.tree.flatten(arguments)
+        kept = last.get(tree)
+        if kept is None or not all(map(_equal, leaves, kept[0])):
+            kept = None
+            last.clear()  # First, so that two results are never held at once.
+            copies = [x.copy() if isinstance(x, np.ndarray) else x for x in leaves]
+            last[tree] = kept = copies, function(*tree.unflatten(copies))
+        return kept[1]
+
+    return remembering
+
+
+def _equal(x: Any, y: Any) -> bool:
+    return getattr(x, "dtype", None) == getattr(y, "dtype", None) and np.array_equal(x, y)
 
 
 def _fill(function: Callable, results: Any, arguments: tuple) -> None:

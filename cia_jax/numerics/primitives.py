@@ -133,40 +133,54 @@ _deferred = unstable.primitive(
 )
 
 
-def trilinear(contract: Callable, constants: Any, operands: Sequence, wanted: int) -> Array:
-    """The gradient in `operands[wanted]` of a form that is linear in each of its three operands.
+RESULT = -1
+"""The role of a cotangent. That of a direction is the place of its array in the point."""
 
-    `contract(like, constants, operands)` computes it, and need not be differentiable: every
-    derivative is another such gradient. It is given None for the wanted operand, and its type.
+
+def by_derivatives(
+    derivative: Callable, constants: Any, point: Sequence[Array], like: Array
+) -> Array:
+    """Zeros shaped like a function's result, which have its derivatives at the point, to any order.
+
+    Each is a form that is linear in one cotangent and some directions, less one of those operands.
+    `derivative(like, roles, wanted, constants, *operands)` is given the others, each with its role,
+    and returns the gradient in the one that is `wanted`. It need not be differentiable itself.
     """
-    like, (leaves, inputs) = jax.typeof(operands[wanted]), jax.tree.flatten(constants)
-    others = [x for i, x in enumerate(operands) if i != wanted]
-    return _trilinear(*others, *leaves, contract=contract, inputs=inputs, wanted=wanted, like=like)[
-        0
-    ]
+    leaves, inputs = jax.tree.flatten(constants)
+    static = {"derivative": derivative, "inputs": inputs, "like": jax.typeof(like)}
+    return _form(*point, *leaves, roles=(), wanted=RESULT, **static)[0]
 
 
-def _trilinear_run(*leaves: Array, contract: Callable, inputs: Any, wanted: int, like: Any) -> list:
-    operands = [*leaves[:wanted], None, *leaves[wanted:2]]
-    return [contract(like, inputs.unflatten(leaves[2:]), operands)]
+def _form_run(
+    *leaves: Array, derivative: Callable, inputs: Any, like: Any, roles: tuple, wanted: int
+) -> list:
+    if not roles:
+        return [jnp.zeros_like(like)]
+    constants = inputs.unflatten(leaves[-inputs.num_leaves :])
+    return [derivative(like, roles, wanted, constants, *leaves[: len(roles)])]
 
 
-def _trilinear_jvp(leaves: Sequence, tangents: Sequence, **static: Any) -> tuple[list, list]:
-    terms = [
-        _trilinear(*leaves[:i], tangents[i], *leaves[i + 1 :], **static)[0]
-        for i in (0, 1)
-        if not is_zero(tangents[i])
-    ]
-    return _trilinear(*leaves, **static), [functools.reduce(jnp.add, terms)]
+def _form_jvp(leaves: Sequence, tangents: Sequence, *, roles: tuple, **static: Any) -> tuple:
+    terms = []
+    for i, tangent in enumerate(tangents[: -static["inputs"].num_leaves]):
+        if is_zero(tangent):
+            continue
+        if i < len(roles):
+            terms += _form(*leaves[:i], tangent, *leaves[i + 1 :], roles=roles, **static)
+        else:
+            terms += _form(tangent, *leaves, roles=(i - len(roles), *roles), **static)
+    result = _form(*leaves, roles=roles, **static)
+    return result, [functools.reduce(jnp.add, terms) if terms else unstable.zero_tangent(*result)]
 
 
-def _trilinear_transpose(cotangents: Sequence, *leaves: Any, wanted: int, **static: Any) -> list:
-    unknown = int(unstable.unknown_type(leaves[1]) is not None)
-    operands = [*leaves[:wanted], unstable.as_array(cotangents[0]), *leaves[wanted:2]]
-    slot = unknown + (unknown >= wanted)
-    static |= {"wanted": slot, "like": unstable.unknown_type(operands.pop(slot))}
-    (result,) = _trilinear(*operands, *leaves[2:], **static)
-    return [result if i == unknown else None for i in range(len(leaves))]
+def _form_transpose(
+    cotangents: Sequence, *leaves: Any, roles: tuple, wanted: int, **static: Any
+) -> list:
+    types = list(map(unstable.unknown_type, leaves))
+    i = next(i for i, like in enumerate(types) if like is not None)
+    static |= {"roles": (*roles[:i], wanted, *roles[i + 1 :]), "wanted": roles[i], "like": types[i]}
+    (result,) = _form(*leaves[:i], unstable.as_array(cotangents[0]), *leaves[i + 1 :], **static)
+    return [result if j == i else None for j in range(len(leaves))]
 
 
 def one_by_one(function: Callable, leaves: Sequence, axes: Sequence) -> Any:
@@ -175,14 +189,12 @@ def one_by_one(function: Callable, leaves: Sequence, axes: Sequence) -> Any:
     return jax.lax.map(lambda own: function(*(own.get(i, x) for i, x in enumerate(leaves))), mapped)
 
 
-_trilinear: Callable = unstable.primitive(
-    "trilinear",
-    _trilinear_run,
+_form: Callable = unstable.primitive(
+    "derivative_form",
+    _form_run,
     lambda *_, like, **__: [like],
-    lambda leaves, axes, **static: one_by_one(
-        functools.partial(_trilinear, **static), leaves, axes
-    ),
-    _trilinear_jvp,
-    _trilinear_transpose,
+    lambda leaves, axes, **static: one_by_one(functools.partial(_form, **static), leaves, axes),
+    _form_jvp,
+    _form_transpose,
     cacheable=False,
 )

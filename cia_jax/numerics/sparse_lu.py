@@ -1,6 +1,5 @@
 """Factorising `I − P` on the host, in float64, for a sparse P with no negative entry."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -83,7 +82,7 @@ class Matrix(NamedTuple):
         place = np.arange(size, dtype=np.int32) if rank is None else rank
         ends = np.r_[place[self.tail], place], np.r_[place[self.head], place]
         matrix = csc_array((np.r_[-self.weight, self.diagonal], ends), (size, size))
-        factors = _factors(matrix, ordered=rank is not None)
+        factors = superlu(matrix, ordered=rank is not None)
 
         def solve(b: np.ndarray, transposed: bool = False) -> np.ndarray:
             if factors is None:
@@ -95,7 +94,7 @@ class Matrix(NamedTuple):
         return solve
 
 
-def _factors(matrix: Any, ordered: bool = False) -> Any:
+def superlu(matrix: Any, ordered: bool = False) -> Any:
     """SuperLU's factors, or None if the matrix is singular."""
     from scipy.sparse.linalg import splu
 
@@ -111,65 +110,10 @@ def _factors(matrix: Any, ordered: bool = False) -> Any:
         return None
 
 
-def for_many_columns(matrix: Any) -> Callable:
-    """A function `(b, transposed) -> x` for `I − matrix`, in CSR form. It overwrites `b`.
-
-    The last one is kept, since a Hessian asks for the same a dozen times.
-    """
-    parts = matrix.data, matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)
-    return _for_many_columns(*(x.tobytes() for x in parts))
-
-
-@functools.lru_cache(maxsize=1)
-def _for_many_columns(data: bytes, indices: bytes, starts: bytes) -> Callable:
-    from scipy.sparse import csr_array, diags_array, eye_array
-
-    parts = np.frombuffer(data), *(np.frombuffer(x, np.int32) for x in (indices, starts))
-    size = len(starts) // 4 - 1
-    factors = _factors((eye_array(size) - csr_array(parts, (size, size))).tocsc())
-    if factors is None or (factors.perm_r != factors.perm_c).any():
-        return lambda b, transposed=False: np.full(b.shape, np.nan)
-
-    # Pivots are on the diagonal, so rows and columns are in one order.
-    states, rank = np.argsort(factors.perm_c), np.arange(size)
-
-    @functools.cache
-    def levels(transposed: bool) -> tuple[list, np.ndarray]:
-        unit_upper = diags_array(1 / factors.U.diagonal()) @ factors.U
-        lower, upper = (unit_upper.T, factors.L.T) if transposed else (factors.L, unit_upper)
-        pivots = diags_array(factors.U.diagonal())
-        # L D U = L U' D, with U' = D U D⁻¹, which leaves all the division to the end.
-        upper = pivots @ upper @ diags_array(1 / factors.U.diagonal())
-        blocks = _levels(lower, rank, states) + _levels(upper, rank[::-1], states)
-        return blocks, 1 / factors.U.diagonal()[factors.perm_c, None]
-
-    def solve(x: np.ndarray, transposed: bool = False) -> np.ndarray:
-        blocks, over_pivots = levels(transposed)
-        for rows, block in blocks:
-            x[rows] -= block @ x
-        x *= over_pivots
-        return x
-
-    return solve
-
-
-def _levels(triangle: Any, rank: np.ndarray, states: np.ndarray) -> list[tuple]:
-    """The rows of a unit triangle in blocks that need only earlier ones, renumbered to `states`.
-
-    Substitution is then one sparse product a level, several times quicker than SuperLU's own.
-    """
-    from scipy.sparse import csr_array
-
-    entries = triangle.tocoo()
-    row, column, weight = (x[entries.row != entries.col] for x in (*entries.coords, entries.data))
-    level = graphs.longest_paths(row, column, rank)
-    order, bounds = np.argsort(level, kind="stable"), np.cumsum(np.bincount(level))
-    table = csr_array((weight, (np.argsort(order)[row], states[column])), triangle.shape)
-    return [(states[order[rows]], table[rows]) for rows in map(slice, bounds[:-1], bounds[1:])]
-
-
-def cost_and_depth(tail: np.ndarray, head: np.ndarray, size: int) -> tuple[float, int]:
-    """Roughly the nanoseconds that factors with this pattern take, and the depth of its graph.
+def cost_and_depth(
+    tail: np.ndarray, head: np.ndarray, size: int, n_columns: int = 0
+) -> tuple[float, int]:
+    """Roughly the nanoseconds to factorise this pattern and solve so many columns, and its depth.
 
     A planar graph costs its size times its width, and any graph its width cubed. The cost is
     infinite if the factors would not fit in a few gigabytes.
@@ -177,4 +121,4 @@ def cost_and_depth(tail: np.ndarray, head: np.ndarray, size: int) -> tuple[float
     width, depth = graphs.width_and_depth(tail, head, size)
     if 4 * width**2 + size * min(2 * width, 100) > _MOST_ENTRIES:
         return np.inf, depth
-    return size * (300 + 8 * width) + 0.2 * width**3, depth
+    return size * (300 + 8 * width) + 0.2 * width**3 + n_columns * (5 * size + width**2 / 2), depth

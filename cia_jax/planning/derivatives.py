@@ -24,8 +24,7 @@ from .lanes import over_lanes
 from .problem import Problem
 from .solution import Solution
 from .stages import Stage
-from .stationary import Stationary, centred_on, chain_solver
-from .sums import Sum
+from .stationary import Stationary, centred_on
 from .terms import terms_of
 
 
@@ -122,15 +121,8 @@ def _last_change(given: tuple, slopes: tuple) -> Array:
 
 def _with_no_horizon(problem: Problem, d_problem: Problem, solution: Solution) -> tuple:
     """By the implicit function theorem."""
-    if solution.shared is not None and problem.options.linear_in_z:
-        chains = many_goals.chains_of(problem, solution)
-        solver = chain_solver(problem, solution, chains, tilted=True)
-
-        def solve(b: Array, transposed: bool) -> Array:
-            x = solver(Sum(b, b.sum(0)), transposed)
-            return x.rest + x.level
-
-        whole = many_goals.tangent(problem, d_problem, solution, chains, solve)
+    if solution.shared is not None and problem.options.linear_in_z and problem.options.warm:
+        whole = many_goals.tangent(problem, d_problem, solution)
         return whole, jnp.zeros_like(whole[:, :1])
 
     plan = Stationary.of(problem, solution)

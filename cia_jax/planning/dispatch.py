@@ -1,6 +1,7 @@
 """Choosing a solver. All are one JAX primitive, with its own rules for `vmap` and derivatives."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +36,9 @@ def _solve_lanes(problem: Problem) -> Solution:
     return in_groups(solver.solve, problem)
 
 
-def _batch(leaves: Sequence, axes: Sequence, *, inputs: Any, outputs: Any, **_: Any) -> list:
+def _batch(
+    leaves: Sequence, axes: Sequence, *, inputs: Any, outputs: Any, trace: Any, **_: Any
+) -> list:
     """A mapped axis becomes one more batch axis, so it joins the lanes and runs as fast."""
     fronted = [
         x[None] if at is None else jnp.moveaxis(x, at, 0)
@@ -43,13 +46,14 @@ def _batch(leaves: Sequence, axes: Sequence, *, inputs: Any, outputs: Any, **_: 
     ]
     (problem,), solution = inputs.unflatten(fronted), None
     shares = outputs.unflatten(range(outputs.num_leaves)).shared is not None
+    # Each member's goals share a factorisation only if members are taken in turn.
+    in_turn = shares and math.prod(trace.result.status.shape) > 1
 
     # Models with different index tables share no gather.
-    if all(len(table) == 1 for table in jax.tree.leaves(problem.storage)):
+    if not in_turn and all(len(table) == 1 for table in jax.tree.leaves(problem.storage)):
         solution = solve_problem(problem.stored_in(jax.tree.map(lambda x: x[0], problem.storage)))
         if not shares:
             solution = dataclasses.replace(solution, shared=None)
-    # And the goals of each member share a factorisation only if members are taken in turn.
     if solution is None or (shares and solution.shared is None):
         solution = one_by_one(lambda *own: solve_problem(*inputs.unflatten(own)), leaves, axes)
     return jax.tree.leaves(solution)

@@ -1,77 +1,71 @@
 """Many goals in one undiscounted model, from one factorisation.
 
 The exact backup, and the soft one under deterministic dynamics, is linear in `z = exp(V/β)`:
-`z = M z + b`. Goals differ in b, or in the one state at which their trips end. Each goal's chain is
-`P(s, s') = M(s, s') z(s') / z(s)`, so the same factors serve its returns, visits and derivatives.
-The host works in float64, where z seldom underflows. If it does, the general solver takes over.
+`z = M z + b`. Goals differ in b, or in the states at which their trips end. The host solves that in
+float64, a group of goals at a time, and the same factors give derivatives of any order. What it
+cannot vouch for, it declines, and the general solver takes over.
+
+`links` lists the problem for the host, `goal_equations` makes M and b of it, `shared_factors` finds
+the lanes that can form a `goal_group`, and `shared_chains` differentiates those. `routed` asks for
+only a few entries.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from ..bellman import Terms
+from ..model.mdp import MDP
+from ..model.storage import Storage
 from ..numerics.control_flow import anywhere
 from ..numerics.host import on_host
-from ..numerics.primitives import tangent_of, trilinear
-from ..numerics.tables import flip
+from ..numerics.primitives import by_derivatives, tangent_of
 from . import shared_chains, shared_factors, undiscounted
 from .lanes import in_groups
-from .outcome_graph import Tables
+from .links import Links
+from .options import Options
 from .problem import Problem
-from .shared_chains import Chains
+from .shared_chains import Entries, Solved
 from .solution import RUNNING, Solution, Status
-from .terms import terms_of
+
+
+def may_be_linear(mdp: MDP, options: Options, storage: Storage) -> bool:
+    """Whether the backup can be linear in z along a list of links, as far as shapes can tell."""
+    alike = mdp.terminated is None or mdp.terminated.size == mdp.n_outcomes
+    linear = options.risk is None and (options.backup == "exact" or storage.widest == 1)
+    return options.undiscounted and storage.gathers and alike and linear
+
+
+def pays(mdp: MDP, options: Options) -> bool:
+    """Whether lanes differ in their goals, or a few states have far more actions than the rest."""
+    endings = mdp.terminal, mdp.exits, options.terminal_value
+    return mdp.has_hubs or any(x is not None and x.size > mdp.n_states for x in endings)
 
 
 def applies(problem: Problem) -> bool:
-    """Whether the lanes are one linear problem but for their goals, as far as shapes can tell."""
-    mdp, storage, options = problem.mdp, problem.storage, problem.options
-    if not storage.gathers or options.linear_solver != "sparse" or storage.schedule is not None:
-        return False
-    shared = mdp.probability, mdp.terminated, mdp.reward, mdp.outcome_reward, mdp.action_prior
-    return (
-        options.undiscounted
-        and options.risk is None
-        and (options.backup == "exact" or storage.widest == 1)
-        and all(x is None or len(x) == 1 for x in shared)
-        and problem.one_temperature
-        and any(x is not None and len(x) > 1 for x in (mdp.terminal, options.terminal_value))
-    )
-
-
-def _shared_terms(problem: Problem) -> Terms:
-    """With the terminal values kept out of the rewards, which all lanes then share."""
-    options = dataclasses.replace(problem.options, terminal_value=None, backup="exact")
-    return terms_of(dataclasses.replace(problem, options=options))
-
-
-def tables_of(problem: Problem) -> Tables:
-    """The shared terms, and each lane's goals."""
-    tables, last = Tables.of(_shared_terms(problem)), problem.options.terminal_value
-    return tables if last is None else tables._replace(terminal_value=last)
+    """Whether `solve` is the solver to try."""
+    mdp, options = problem.mdp, problem.options
+    large = options.linear_solver == "sparse"
+    return large and may_be_linear(mdp, options, problem.storage) and pays(mdp, options)
 
 
 def solve(problem: Problem) -> Solution:
-    """By one factorisation if that can be vouched for in every lane, and in general if not."""
-    given, exact = problem.options, problem.options.backup == "exact"
-    values = jnp.zeros((problem.n_lanes, problem.storage.n_states), given.temperature.dtype)
+    """On the host if that can be vouched for in every lane, and in general if not."""
+    values = jnp.zeros(
+        (problem.n_lanes, problem.storage.n_states), problem.options.temperature.dtype
+    )
     count = jnp.zeros(len(values), jnp.int32)
     offset, relative, status, error = on_host(
-        functools.partial(shared_factors.solve, exact),
-        (values.T, values.T, count, values[:, 0]),
-        tables_of(problem),
+        functools.partial(shared_factors.all_values, len(values)),
+        (values, values, count, values[:, 0]),
+        Links.of(problem),
     )
     status = jnp.where(problem.valid, status, jnp.int32(Status.BAD_INPUT))
     shared = Solution(
-        offset=flip(offset),
-        relative=flip(relative),
+        offset=offset,
+        relative=relative,
         status=status,
         level=values[:, :1],
         iterations=count + 1,
@@ -88,70 +82,37 @@ def solve(problem: Problem) -> Solution:
     )
 
 
-def chains_of(problem: Problem, solution: Solution) -> Chains:
-    """What the host needs to know of every goal's chain. No derivative flows through it."""
-    problem, solution = lax.stop_gradient((problem, solution))
-    values = solution.offset, solution.relative, solution.status == Status.CONVERGED
-    like = jax.ShapeDtypeStruct((problem.storage.n_states, 8 * len(solution.status)), np.uint8)
-    z = on_host(shared_chains.z_of, like, *values, problem.options.temperature)
-    return Chains(tables_of(problem), solution.offset, solution.relative, z, solution.shared)
+def solved(problem: Problem, solution: Solution) -> Solved:
+    """What the host needs to know of every goal's chain."""
+    converged = solution.status == Status.CONVERGED
+    parts = solution.offset, solution.relative, solution.resting, converged, solution.shared
+    return Solved(Links.of(problem), *parts)
 
 
-def sum_along(chains: Chains, b: Array, transposed: bool) -> Array:
+def sum_along(chains: Solved, b: Array, transposed: bool) -> Array:
     """`(I − P)⁻¹ b` or its transpose, for `b` `[S, L]`, given a solution that was shared."""
     return on_host(functools.partial(shared_chains.sum_along, transposed), b, chains, b)
 
 
-def tangent(
-    problem: Problem, d_problem: Problem, solution: Solution, chains: Chains, solve: Callable
-) -> Array:
-    """The change in the values `[L, S]`, right to any order, if the backup is linear in z.
+def tangent(problem: Problem, d_problem: Problem, solution: Solution) -> Array:
+    """The change in the values `[L, S]`, right to any order, at a fixed temperature above 0."""
 
-    Divided by its own solution, z is a `y = 1` that solves `y = (c P) y + b`, where c is the factor
-    by which an outcome's weight has moved. Every goal has the same c, and P is a constant, so
-    derivatives need no table of actions for each goal. `solve(b, transposed)` inverts `I − P`.
-    """
-    assert solution.resting is not None and solution.level is not None
-    temperature, terminal = problem.options.temperature[0], problem.mdp.terminal.T
-    y = _growth(flip(solution.relative + solution.level) / temperature)
-    stopped = terminal | solution.resting.T
-
-    def ahead(problem: Problem, x: Array, ended: bool) -> Array:
-        """`(c P) x`, over the outcomes that end the episode or over the others."""
-        given = Tables.of(_shared_terms(problem))
-        reward = given.reward[0, given.pair] + (0 if given.payoff is None else given.payoff[0])
-        log = reward / temperature + jnp.log(
-            jnp.where(given.probability[0], given.probability[0], 1)
+    def change(problem: Problem) -> Array:
+        given = solved(problem, solution)
+        point = given.links.log_weight, jnp.where(given.resting, 0, given.links.log_prize)
+        return given.links.temperature * change_in_log_z(
+            len(given.offset), given, point, given.offset
         )
-        log += 0 if given.weight is None else jnp.log(given.weight[0, given.pair])
-        contract = functools.partial(_contract, ended)
-        return jnp.where(stopped, 0, trilinear(contract, chains, (y, _growth(log), x), 0))
 
-    def backed_up(problem: Problem) -> Array:
-        last = problem.options.terminal_value
-        prize = _growth(
-            jnp.broadcast_to(0.0 if last is None else flip(last), y.shape) / temperature
-        )
-        ending = 0 if problem.mdp.terminated is None else ahead(problem, prize, True)
-        return jnp.where(terminal, prize, ahead(problem, y, False) + ending)
-
-    change = lax.custom_linear_solve(
-        lambda x: x - ahead(problem, x, False),
-        tangent_of(backed_up, (problem,), (d_problem,)),
-        lambda _, b: solve(b, False),
-        lambda _, b: solve(b, True),
-    )
-    return flip(temperature * change / y)
+    return tangent_of(change, (problem,), (d_problem,))
 
 
-def _contract(ended: bool, like: Any, chains: Chains, operands: list) -> Array:
-    return on_host(functools.partial(shared_chains.contract, ended), like, chains, *operands)
+def change_in_log_z(n_lanes: int, given: Solved | Entries, point: tuple, like: Array) -> Array:
+    """Zeros that have the derivatives of `log z` at a `point`: the logs of weights and prizes."""
+    derivative = functools.partial(_derivative, n_lanes)
+    return by_derivatives(derivative, lax.stop_gradient(given), point, like)
 
 
-@jax.custom_jvp
-def _growth(x: Array) -> Array:
-    """`exp(x − stop_gradient(x))`, which is 1 even at −inf."""
-    return jnp.ones_like(x)
-
-
-_growth.defjvps(lambda change, ones, _: change * ones)
+def _derivative(n_lanes: int, like: Any, roles: tuple, wanted: int, *arguments: Any) -> Array:
+    function = functools.partial(shared_chains.derivative, n_lanes, like.shape, roles, wanted)
+    return on_host(function, like, *arguments)

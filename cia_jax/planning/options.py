@@ -45,6 +45,8 @@ class Options:
     """With no horizon: "dense", "sparse" or "iterative". See `linear`."""
     linear_in_z: bool = static()
     """Whether the backup is linear in `exp(V/β)`, and stays so whatever is differentiated."""
+    warm: bool = static()
+    """For such a backup, whether the temperature is known, and above 0."""
 
     @property
     def uses_host(self) -> bool:
@@ -116,6 +118,8 @@ def options_of(
     if max_iterations is None:
         max_iterations = max(_LEAST_ITERATIONS, 8 * mdp.n_states)
     max_iterations = min(checks.count("max_iterations", max_iterations, 1), _MOST_ITERATIONS)
+    linear = least_exit == 0 and checks.is_known(exactly) and bool((np.asarray(exactly) == 1).all())
+    linear &= backup == "exact" or mdp.certain
     options = Options(
         temperature=checks.checked("temperature", temperature, checks.WEIGHT, {}, dtype),
         discount=discount,
@@ -130,7 +134,10 @@ def options_of(
         max_iterations=max_iterations,
         undiscounted=least_exit == 0,
         linear_solver=_linear_solver(mdp, least_exit),
-        linear_in_z=least_exit == 0 and _is_linear(mdp, backup, exactly, temperature),
+        linear_in_z=linear,
+        warm=linear
+        and checks.is_known(temperature)
+        and bool(np.min(temperature, initial=1) > 1e-30),
     )
     if 0 in (shape := batch_shape(mdp, options)):
         raise ValueError(f"the batch is empty: its shape is {shape}")
@@ -192,14 +199,6 @@ def _linear_solver(mdp: MDP, least_exit: float) -> str:
     if mdp.n_states <= (_DENSE_STATES_IF_PATIENT if patient else _DENSE_STATES):
         return "dense"
     return "sparse" if patient else "iterative"
-
-
-def _is_linear(mdp: MDP, backup: str, discount: Any, temperature: Any) -> bool:
-    if not checks.is_known((discount, temperature)):
-        return False
-    certain = mdp.storage.widest == 1 and checks.is_known(mdp.probability)
-    warm = np.min(temperature, initial=1) > 1e-30
-    return bool(warm and (np.asarray(discount) == 1).all() and (backup == "exact" or certain))
 
 
 def _require_model(mdp: Any) -> None:

@@ -23,6 +23,7 @@ from ..numerics.unstable import is_traced
 from .lanes import over_lanes
 from .options import Options, require_room
 from .problem import Problem
+from .routed import Routes, by_links
 from .solution import Solution, Status
 from .stages import Stage, walk
 from .stationary import Stationary
@@ -179,6 +180,8 @@ def log_policy_at(
     mapped = len(plan.batch_shape) > plan.batch_rank
     if mapped and member is None:
         return jax.vmap(lambda plan: log_policy_at(plan, state, step, None, action))(plan)
+    if action is not None and follows_links(plan):
+        return _along_links(plan, state, member, action)
     members = math.prod(plan.batch_shape)
     n_rows = len(state) * (members if member is None else 1)
     # The table of a plan with a horizon takes another pass, and its gradient one more.
@@ -206,6 +209,24 @@ def log_policy_at(
         everywhere, (Problem.of(plan.mdp, plan.options), plan.solution)
     )
     return rows(problem, solution, member, (state, step, action))
+
+
+def follows_links(plan: Plan) -> bool:
+    """Whether whole rows would be too wide, and an action's own outcomes tell its probability."""
+    whole = len(plan.batch_shape) == plan.batch_rank and plan.solution.shared is not None
+    return whole and plan.mdp.has_hubs and plan.options.warm and by_links(plan.mdp, plan.options)
+
+
+def _along_links(plan: Plan, state: Array, member: Array | None, action: Array) -> Array:
+    routes, solution = Routes.of(plan.mdp, plan.options), plan.solution
+    shape = (*plan.batch_shape, len(state)) if member is None else state.shape
+    lanes = jnp.arange(routes.n_lanes, dtype=jnp.int32).reshape(*plan.batch_shape, 1)
+    index = lanes if member is None else member, state, action
+    lane, state, action = (jnp.broadcast_to(x, shape).ravel() for x in index)
+    at = lane, routes.states_of(state, action)
+    high, low = (everywhere(jnp.atleast_2d(x))[at] for x in (solution.offset, solution.relative))
+    logs = routes.log_policy(lane, state, action, high, low)
+    return nan_unless(everywhere(jnp.atleast_1d(plan.converged))[lane], logs).reshape(shape)
 
 
 def start_distribution(problem: Problem, solution: Solution) -> tuple[Array, Array]:

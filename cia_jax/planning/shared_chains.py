@@ -1,122 +1,218 @@
-"""Products and solves with every goal's chain, on the host. See `many_goals`. Arrays are `[S, L]`.
+"""Sums along every goal's chain, and derivatives of its values, on the host. See `many_goals`.
 
-Goal l's chain is `P(s, s') = M(s, s') z(s', l) / z(s, l)`, so one sparse matrix serves them all,
-and the work follows the number of edges however many actions the widest state has.
+A lane's chain is `P(s, s') = M(s, s') z(s') / z(s)`, so the factors that gave z serve it too, and
+the work follows the number of links.
 """
 
-from collections.abc import Iterator
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .outcome_graph import Tables
-from .shared_factors import Equation
+from ..numerics.many_columns import Pattern
+from ..numerics.primitives import RESULT
+from .goal_equations import Equations, at_lanes
+from .goal_group import Group
+from .links import Links
+from .shared_factors import shared_factors
 
 # Rows are multiplied this many numbers at a time, so that they stay in the cache.
 _BLOCK = 2**15
+# What a derivative is taken in: `Links.log_weight` or `Links.log_prize`.
+_WEIGHT = 0
 
 
-class Chains(NamedTuple):
-    """A solved problem of many goals, as a host function receives it."""
+class Solved(NamedTuple):
+    """A solved problem, as a host function receives it."""
 
-    tables: Tables
+    links: Links
     offset: Any
-    """`[L, S]`, as is `relative`."""
     relative: Any
-    z: Any
-    """From `z_of`. It means nothing unless the solution was `shared`."""
+    resting: Any
+    converged: Any
     shared: Any
 
-    def value(self, lane: Any, state: Any) -> np.ndarray:
-        """V, in float64."""
-        return np.add(self.offset[lane, state], self.relative[lane, state], dtype=float)
+
+class Entries(NamedTuple):
+    """A problem whose values are wanted only at some entries."""
+
+    links: Links
+    lane: Any
+    state: Any
 
 
-def z_of(offset: Any, relative: Any, solved: Any, temperature: Any) -> np.ndarray:
-    """A multiple of z, which is 0 where no episode ends. As bytes, so that it stays float64."""
-    z = np.add(offset, relative, dtype=float)
-    z -= np.where(solved, np.fmax(z.max(1), np.finfo(float).min), np.inf)[:, None]
-    z /= temperature[0]
-    return np.ascontiguousarray(np.exp(z, out=z).T).view(np.uint8)
+def _groups(solved: Any) -> Iterator[Group]:
+    links, n_lanes = solved.links, len(solved.offset)
+    if solved.shared.all():
+        yield from shared_factors(n_lanes, links).groups()
+        return
+    last = (
+        None if links.terminal_value is None else np.where(solved.resting, 0, links.terminal_value)
+    )
+    links = links._replace(terminal=links.terminal | solved.resting, terminal_value=last)
+    equations = Equations(links, n_lanes)
+    # Scaled by the general solver's values, each lane's M is its chain, and its z is 1.
+    for lane in np.flatnonzero(solved.converged).tolist():
+        value = np.add(solved.offset[lane], solved.relative[lane], dtype=float)
+        log_z = value[equations.pattern.row] / at_lanes(equations.temperature, lane)
+        stopped = equations.endings(lanes := np.array([lane])) > 0
+        here = equations.backed_up(lane, stopped, log_z)
+        yield Group(equations, equations.system(lane, stopped, log_z, here), lanes)
 
 
-def _over(x: np.ndarray, z: np.ndarray) -> np.ndarray:
-    return np.divide(x, z, out=np.zeros(z.shape), where=z > 0)
-
-
-def sum_along(transposed: bool, chains: Chains, b: np.ndarray) -> np.ndarray:
-    """`(I − P)⁻¹ b` or its transpose, for a solution that was shared."""
-    equation, z = Equation(chains.tables), chains.z.view(float)
-    own = equation.goal, equation.lane
-    if transposed:
-        # All that sets out arrives at a lane's own goal, and is taken out of the chain there.
-        source = _over(b, z)
-        arriving = np.where(z[:, equation.lane] > 0, b[:, equation.lane], 0).sum(0, dtype=float)
-        source[own] -= _over(arriving, z[own])
-        x = equation.solve(source, transposed)
-        x *= z
-        x[own] = arriving
-    else:
-        x = equation.solve(b * z)
-        x /= z
-        x[:, equation.lane] += b[own] - x[own]
-    np.copyto(x, b, where=z == 0)
-    return x
-
-
-def contract(ended: bool, chains: Chains, mass: Any, factor: Any, x: Any) -> np.ndarray:
-    """The gradient of `Σ mass(s) factor(e) P(e) x(s')` in whichever of the three is None.
-
-    The sum is over all lanes, and the outcomes e from s to s' that end the episode, or that do not.
-    """
-    from scipy.sparse import csr_array
-
-    equation, z = Equation(chains.tables), chains.z.view(float)
-    chosen = np.flatnonzero(equation.ends == ended)
-    slot, tail, head = equation.slot[chosen], equation.tail[chosen], equation.head[chosen]
-    result = np.zeros(len(chains.tables.pair) if factor is None else z.shape)
-    if ended or not chains.shared.all():
-        entries = _endings if chains.shared.all() else _lane_by_lane
-        for edge, lane, flow in entries(equation, chains, chosen):
-            places = (tail[edge], lane), slot[edge], (head[edge], lane)
-            for operand, place in zip((mass, factor, x), places, strict=True):
-                flow *= 1 if operand is None else operand[place]
-            np.add.at(result, places[0 if mass is None else 1 if factor is None else 2], flow)
-    elif factor is None:
-        mass, x, size = _over(mass, z), x * z, max(1, _BLOCK // z.shape[1])
-        for block in (slice(i, i + size) for i in range(0, len(slot), size)):
-            result[slot[block]] = np.vecdot(mass[tail[block]], x[head[block]])
-        result[slot] *= equation.weight[chosen]
-    else:
-        matrix = csr_array((equation.weight[chosen] * factor[slot], (tail, head)), (len(z),) * 2)
-        result = matrix.T @ _over(mass, z) if x is None else matrix @ (x * z)
-        (np.multiply if x is None else np.divide)(result, z, out=result, where=x is None or z > 0)
+def sum_along(transposed: bool, solved: Solved, b: np.ndarray) -> np.ndarray:
+    """`(I − P)⁻¹ b` or its transpose, for `b [S, L]`."""
+    result = b.copy()
+    for group in _groups(solved):
+        pattern = group.equations.pattern
+        own, z = b[:, group.lanes][pattern.row], group.z
+        if transposed:
+            x = z * group.solve_transposed(own * group.over_z)
+        else:
+            x = group.solve(own * z) * group.over_z
+        result[:, group.lanes] = np.where(z > 0, x, own)[pattern.place]
     return result
 
 
-def _endings(equation: Equation, chains: Chains, chosen: np.ndarray) -> Iterator[tuple]:
-    """The entries of P on edges that end the episode, which few do for any one goal.
+def derivative(
+    n_lanes: int, shape: tuple, roles: tuple, wanted: int, given: Solved | Entries, *operands: Any
+) -> np.ndarray:
+    """A derivative of `log z` of any order, as `primitives.by_derivatives` asks for it."""
+    result = np.zeros(shape)
+    directions = [(role, x) for role, x in zip(roles, operands, strict=True) if role != RESULT]
+    cotangent = operands[roles.index(RESULT)] if wanted != RESULT else None
+    factors = shared_factors(n_lanes, *given) if isinstance(given, Entries) else None
+    for group in factors.groups() if factors else _groups(given):
+        series, pattern = _Series(group, directions), group.equations.pattern
+        if cotangent is not None:
+            own = cotangent[group.places] if factors else cotangent[group.lanes].T[pattern.row]
+            series.add_gradient(own, wanted, result)
+        elif factors:
+            result[group.places] = series.log_z()
+        else:
+            result[group.lanes] = series.log_z()[pattern.place].T
+    if factors and factors.status.any():
+        result[...] = np.nan
+    if isinstance(given, Solved) and cotangent is not None:
+        for lane in np.flatnonzero(~given.converged):
+            at_lanes(result, int(lane))[...] += 0 * cotangent[lane].sum()  # NaN if it was used.
+    return result
 
-    Each is a place among the chosen edges, a lane and a probability.
+
+class _Series:
+    """A group's derivatives along each subset of some directions, by the product rule.
+
+    A direction multiplies each entry of M, and each term of b, by a factor. So the derivative of z
+    along a subset solves the same equation as z, with sources from the smaller subsets.
     """
-    last = np.broadcast_to(chains.tables.terminal_value, chains.offset.shape)
-    possible = (last > -np.inf)[:, equation.head[chosen]]
-    lane, edge = np.divmod(np.flatnonzero(possible), len(chosen))
-    at = chosen[edge]
-    here = chains.value(lane, equation.tail[at])
-    gap = equation.reward[at] + last[lane, equation.head[at]] - here
-    # The cap is for a goal's own terminal state, whose edges the caller leaves out.
-    log = np.where(here > -np.inf, np.minimum(gap / equation.temperature, 700), -np.inf)
-    yield edge, lane, equation.prior[at] * np.exp(log)
+
+    def __init__(self, group: Group, directions: Sequence) -> None:
+        self.equations, self.group = group.equations, group
+        self.all, lane = frozenset(range(len(directions))), group.lanes[group.sources[1]]
+        self._on_entries = [
+            at_lanes(x, group.lanes[0])[group.equations.link] if role == _WEIGHT else 0
+            for role, x in directions
+        ]
+        self._on_sources = [
+            at_lanes(x, lane, group.link) * (group.link >= 0)
+            if role == _WEIGHT
+            else at_lanes(x, lane, group.paid)
+            for role, x in directions
+        ]
+        self._found: dict[tuple, np.ndarray] = {}
+
+    def log_z(self) -> Any:
+        """The derivative of `log z` along all of the directions."""
+        first, others = frozenset({0}), self.all - {0}
+        return sum(
+            self._ratio(part | first) * self._inverse(rest) for part, rest in _splits(others)
+        )
+
+    def add_gradient(self, cotangent: np.ndarray, wanted: int, result: np.ndarray) -> None:
+        """Adds the gradient of `Σ cotangent · log_z()` in the weights or the prizes to `result`."""
+        group, pattern = self.group, self.equations.pattern
+        mass, none = cotangent * group.over_z, self.all - self.all
+        adjoint: dict[frozenset, tuple] = {}
+
+        def solved(subset: frozenset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            """The adjoint's derivative: whole, at the sources, and times z across each link."""
+            b = group.spread(mass * self._inverse(subset))
+            for part, rest in _splits(subset, but_empty=True):
+                b += self._matrix(part).T @ adjoint[rest][0]
+            x = group.solve_transposed(b)
+            at_sources, x[group.goals] = x[group.sources], 0  # No link leaves a lane's own goal.
+            return x, at_sources, _across(pattern, x, group.z)
+
+        adjoint[none] = group.remembered("adjoint", [cotangent], lambda: solved(none))
+        for subset, _ in _splits(self.all, but_empty=True):
+            adjoint[subset] = solved(subset)
+        of_sources = sum(adjoint[part][1] * self._values(rest) for part, rest in _splits(self.all))
+        lane = group.lanes[group.sources[1]] if len(result) > 1 else 0 * group.link
+        if wanted != _WEIGHT:
+            np.add.at(result, (lane, group.paid), of_sources)
+            return
+        np.add.at(result, (lane, group.link), of_sources * (group.link >= 0))
+        row = at_lanes(result, int(group.lanes[0]))
+        for before, others in _splits(self.all):
+            for after, own in _splits(others):
+                x, _, inner = adjoint[before]
+                inner = _across(pattern, x, self._z(after)) if after else inner
+                row[self.equations.link] += self._matrix(own).data * inner
+
+    def _matrix(self, subset: frozenset) -> Any:
+        entries = self.group.inverse.matrix.data
+        return self.equations.pattern.matrix(
+            entries * math.prod(self._on_entries[i] for i in subset)
+        )
+
+    def _values(self, subset: frozenset) -> np.ndarray:
+        return self.group.value * math.prod(self._on_sources[i] for i in subset)
+
+    def _z(self, subset: frozenset) -> np.ndarray:
+        def solved() -> np.ndarray:
+            terms = (self._matrix(part) @ self._z(rest) for part, rest in _splits(subset, True))
+            b = functools.reduce(np.add, terms)
+            b[self.group.goals] = 0
+            np.add.at(b, self.group.sources, self._values(subset))
+            return self.group.solve(b)
+
+        if len(subset) == 1:
+            given = [factors[min(subset)] for factors in (self._on_entries, self._on_sources)]
+            return self._once("z", subset, lambda: self.group.remembered("z", given, solved))
+        return self._once("z", subset, solved) if subset else self.group.z
+
+    def _ratio(self, subset: frozenset) -> np.ndarray:
+        """That derivative of z, over z."""
+        return self.group.picked(self._z(subset)) * self.group.over_z
+
+    def _inverse(self, subset: frozenset) -> Any:
+        """That derivative of 1/z, times z."""
+
+        def by_product_rule() -> Any:
+            return -sum(self._ratio(a) * self._inverse(b) for a, b in _splits(subset, True))
+
+        return self._once("inverse", subset, by_product_rule) if subset else 1.0
+
+    def _once(self, name: str, subset: frozenset, find: Callable) -> np.ndarray:
+        if (name, subset) not in self._found:
+            self._found[name, subset] = find()
+        return self._found[name, subset]
 
 
-def _lane_by_lane(equation: Equation, chains: Chains, chosen: np.ndarray) -> Iterator[tuple]:
-    """The same for any edges, from values whose z may be beyond float64."""
-    tail, head = equation.tail, equation.head
-    earned = equation.reward + equation.temperature * np.log(equation.prior)
-    for lane, last in enumerate(np.broadcast_to(chains.tables.terminal_value, chains.offset.shape)):
-        q = earned + np.where(equation.ends, last[head], chains.value(lane, head))
-        peak = np.full(equation.size, np.finfo(float).min)
-        np.maximum.at(peak, tail, q)
-        weight = np.exp((q - peak[tail]) / equation.temperature)
-        yield slice(None), lane, _over(weight, np.bincount(tail, weight)[tail])[chosen]
+def _splits(whole: frozenset, but_empty: bool = False) -> Iterator[tuple[frozenset, frozenset]]:
+    """Each subset, and the rest."""
+    for size in range(but_empty, len(whole) + 1):
+        for part in map(frozenset, itertools.combinations(whole, size)):
+            yield part, whole - part
+
+
+def _across(pattern: Pattern, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The dot product of `a[tail]` and `b[head]`, for each entry of M."""
+    tail, head, size = pattern.tail, pattern.head, max(1, _BLOCK // a.shape[1])
+    result = np.empty(len(tail))
+    for block in (slice(i, i + size) for i in range(0, len(tail), size)):
+        result[block] = np.einsum("el,el->e", a.take(tail[block], 0), b.take(head[block], 0))
+    return result

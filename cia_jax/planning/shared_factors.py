@@ -1,124 +1,158 @@
-"""Solving `z = M z + b` for many goals on the host. See `many_goals`. Arrays are `[S, L]`."""
+"""Solving `z = M z + b` on the host, with as few factorisations as will do. See `many_goals`.
 
-import dataclasses
-from collections.abc import Callable
-from functools import cached_property
+All lanes with the same weights try one. A lane whose z underflows tries again, scaled by shortest
+paths and together with the lanes whose goals are near its own, and last by itself. If that too
+cannot be vouched for, the general solver must take over.
+"""
+
+import contextlib
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
 
-from ..numerics import sparse_lu
 from ..numerics.compensated import split_float64
-from .outcome_graph import Tables
+from ..numerics.host import remembering_last
+from .goal_equations import ByLane, Equations, System, at_lanes
+from .goal_group import Group
+from .links import Links
 from .solution import RUNNING, Status
 
-# Every positive weight and z must be above this, so that no product of two can vanish.
-_SMALLEST = 1e-150
-# The general solver spends about this many nanoseconds on each outcome of each lane.
-_GENERAL_NANOSECONDS = 500
-_TOLERANCE = 1e-10
+# Lanes are taken in groups of about this many numbers, so that memory does not grow with them.
+_GROUP_NUMBERS, _FEWEST_LANES = 2**20, 16
+# Groups are kept for the derivatives that follow, if they take no more bytes than this.
+_MOST_KEPT = 2**30
+# A lane with more terminal states of its own than this is quicker with its own factors.
+_MOST_GOALS = 16
+# Goals within this many nats of each other can share their scaling.
+_NEAR = 300
+# With more paths than this from a state, it may be on a loop that loses nothing.
+_LINGERING = 1e5
 
 
-@dataclasses.dataclass
-class Equation:
-    """M, on the states that are not terminal for every goal, with a list of its edges."""
-
-    tables: Tables
-
-    def __post_init__(self) -> None:
-        from scipy.sparse import csr_array
-
-        given, pair = self.tables, self.tables.pair
-        self.size, self.temperature = given.terminal.shape[1], np.float64(given.temperature[0, 0])
-        always = given.terminal.all(0)
-        # The lanes and states that are terminal there, but not in all lanes.
-        self.lane, self.goal = np.nonzero(given.terminal & ~always)
-        reward = given.reward[0, pair].astype(float)
-        reward += 0 if given.payoff is None else given.payoff[0]
-        self.slot = edges = np.flatnonzero(
-            (given.probability[0] > 0) & (reward > -np.inf) & ~always[pair % self.size]
-        )
-        self.tail, self.head = tail, head = pair[edges] % self.size, given.next_state[edges]
-        self.reward, self.prior = (
-            reward[edges],
-            given.probability[0, edges] * given.prior([0])[0, pair[edges]],
-        )
-        self.weight = weight = self.prior * np.exp(self.reward / self.temperature)
-        self.ends = ends = (
-            np.zeros(len(edges), bool) if given.terminated is None else given.terminated[0, edges]
-        )
-        self.matrix, self.endings = (
-            csr_array((weight[i], (tail[i], head[i])), (self.size,) * 2) for i in (~ends, ends)
-        )
-        self.in_range = ((weight > _SMALLEST) & (weight < 1 / _SMALLEST)).all()
-
-    @cached_property
-    def solve(self) -> Callable:
-        """A function `(b, transposed) -> x` for `I − M`."""
-        return sparse_lu.for_many_columns(self.matrix)
-
-    def product(self, z: np.ndarray) -> np.ndarray:
-        """`M z` in each lane, whose own terminal state leads nowhere."""
-        result = self.matrix @ z
-        result[self.goal, self.lane] = 0
-        return result
+class _NoAnswerError(Exception):
+    """There is no point in solving further lanes."""
 
 
-def solve(exact: bool, tables: Tables) -> tuple[Any, ...]:
-    """The values in two parts, each lane's status, and its error. `RUNNING` declines a lane."""
-    n_lanes, terminal = len(tables.temperature), tables.terminal.T
-    certain = exact or np.isin(tables.probability, (0, 1)).all()
-    if not certain or tables.exit_probability.any() or not tables.temperature[0]:
+class SharedFactors:
+    """The groups of a problem.
+
+    Attributes:
+        needed: for each lane, the states at which z must be right, and their places in the request.
+            None stands for all.
+        status: `[L]`, once the groups have been run through. `RUNNING` declines a lane.
+    """
+
+    def __init__(self, equations: Equations, lane: Any = None, state: Any = None) -> None:
+        self.equations, self.status = equations, np.full(equations.n_lanes, RUNNING)
+        self.needed = None
+        if lane is not None:
+            row = equations.pattern.place[state]
+            self.needed = ByLane(lane, equations.n_lanes, row, np.arange(len(lane)))
+        self._kept: list[Group] | None = None
+
+    def groups(self) -> Iterator[Group]:
+        """Every lane that has an answer, in one of these."""
+        if self._kept is not None:
+            yield from self._kept
+            return
+        kept: list[Group] = []
+        n_bytes, last = 0, None
+        with contextlib.suppress(_NoAnswerError):
+            for lanes in self.equations.alike():
+                for group in self._sharing(lanes):
+                    self.status[group.lanes] = Status.CONVERGED
+                    yield group
+                    n_bytes += group.n_bytes + group.inverse.n_bytes * (group.inverse is not last)
+                    kept, last = [*kept, group] if n_bytes <= _MOST_KEPT else [], group.inverse
+        self._kept = kept if n_bytes <= _MOST_KEPT else None
+
+    def _sharing(self, lanes: np.ndarray) -> Iterator[Group]:
+        equations, endings = self.equations, self.equations.endings(lanes)
+        stopped = endings == len(lanes)
+        if endings[~stopped].sum() > _MOST_GOALS * len(lanes):
+            parts = np.split(lanes, len(lanes))
+        elif (system := equations.system(lanes[0], stopped)).inverse.exists:
+            yield from self._scaled_as_needed(system, lanes)
+            return
+        elif equations.system(lanes[0], endings > 0).inverse.grows():
+            # That is so even if trips end at all of these lanes' goals.
+            self.status[lanes] = Status.NO_FINITE_SOLUTION
+            if self.needed is None:
+                return
+            raise _NoAnswerError
+        elif endings[~stopped].any():
+            parts = np.array_split(lanes, 2)
+        else:
+            raise _NoAnswerError
+        for part in parts:
+            yield from self._sharing(part)
+
+    def _scaled_as_needed(self, system: System, lanes: np.ndarray) -> Iterator[Group]:
+        equations, lingering = self.equations, system.inverse.paths[:, 0] > _LINGERING
+        left = yield from self._tried(system, lanes, lingering)
+        while len(left):
+            first, potential = left[0], equations.shortest_ways(left[0], system.stopped)
+            owner, row, *_ = equations.sources.of(left)
+            far = np.bincount(owner, potential[row] < potential.max() - _NEAR, len(left)) > 0
+            far[0], scaled = False, equations.system(first, system.stopped, potential)
+            failed = yield from self._tried(scaled, left[~far], lingering)
+            left = np.r_[left[far], failed[failed != first]]
+            if first in failed:
+                if len(lanes) == 1:
+                    raise _NoAnswerError
+                yield from self._sharing(np.array([first]))
+
+    def _tried(
+        self, system: System, lanes: np.ndarray, lingering: np.ndarray
+    ) -> Generator[Group, None, np.ndarray]:
+        """Yields the lanes that this system solves, and returns the others."""
+        if not system.inverse.exists:
+            return lanes
+        equations, failed = self.equations, []
+        width = max(_GROUP_NUMBERS // equations.pattern.size, _FEWEST_LANES)
+        # Where each lane has its own weights, each has its own derivatives in them.
+        count = -(-len(lanes) // (width if len(equations.log_weight) == 1 else 1))
+        for part in np.array_split(lanes, count):
+            group = Group(equations, system, part, self.needed)
+            sound = group.sound(lingering)
+            failed.append(part[~sound])
+            if sound.any():
+                yield group if sound.all() else Group(equations, system, part[sound], self.needed)
+        return np.concatenate(failed)
+
+
+@remembering_last
+def shared_factors(n_lanes: int, links: Links, *needed: np.ndarray) -> SharedFactors:
+    """A likelihood's derivatives ask for the same again."""
+    return SharedFactors(Equations(links, n_lanes), *needed)
+
+
+def all_values(n_lanes: int, links: Links) -> tuple[Any, ...]:
+    """The values `[L, S]` in two parts, each lane's status, and its error."""
+    if not links.linear:
         return 0, 0, RUNNING, np.inf
-    equation = Equation(tables)
-    tail, head = equation.matrix.nonzero()
-    cost = sparse_lu.cost_and_depth(tail, head, equation.size)[0]
-    if not equation.in_range or cost > _GENERAL_NANOSECONDS * n_lanes * len(tables.pair):
-        return 0, 0, RUNNING, np.inf
-
-    # The sum over all paths is positive and finite exactly when every loop loses.
-    paths = equation.solve(np.ones((equation.size, 1)))
-    if not ((paths > 0) & (equation.matrix @ paths < paths * (1 - 1e-14))).all():
-        grows = _growing(equation, -paths, terminal.shape[1])
-        return 0, 0, np.where(grows, Status.NO_FINITE_SOLUTION, RUNNING), np.inf
-
-    # Only terminal states and the targets of terminated outcomes pay their terminal value.
-    pays = terminal | (equation.endings.sum(0) > 0)[:, None]
-    last = np.where(pays, tables.terminal_value.T, np.full(n_lanes, -np.inf))
-    state, lane = np.nonzero(last > -np.inf)
-    peak, prize = np.maximum(last.max(0), np.finfo(float).min), np.zeros(last.shape)
-    prize[state, lane] = np.exp((last[state, lane] - peak[lane]) / equation.temperature)
-    b = np.where(terminal, prize, equation.endings @ prize)
-    z, own = equation.solve(b.copy()), (equation.goal, equation.lane)
-    # A trip that ends on arrival is one that may pass through, less its laps around the goal.
-    z[:, equation.lane] *= b[own] / z[own]
-
-    safe = np.where(z > 0, z, 1)
-    residual = np.abs(equation.product(z) + b - z) / safe
-    error = np.maximum(residual.max(0), sparse_lu.EPS) * (equation.solve(z.copy()) / safe).max(0)
-    sound = np.where(z == 0, residual == 0, z > _SMALLEST).all(0) & (error < _TOLERANCE)
-    sound[lane[prize[state, lane] < _SMALLEST]] = False
-    # With its own goal, a lane must have no other way to end.
-    others = (
-        np.count_nonzero(b[:, equation.lane], axis=0) + np.bincount(equation.lane)[equation.lane]
-    )
-    sound[equation.lane[others != 2]] = False
-    value = np.where(terminal, last, peak + equation.temperature * np.log(z))
-    status = np.where(sound, Status.CONVERGED, RUNNING)
-    dtype, largest = tables.temperature.dtype, np.where(z > 0, abs(value), 0).max(0)
-    error = equation.temperature * error + np.finfo(dtype).eps * largest
-    return *split_float64(value, dtype), status, error
+    factors, dtype = shared_factors(n_lanes, links), links.temperature.dtype
+    equations, error = factors.equations, np.full(n_lanes, np.inf)
+    high, low = np.zeros((2, n_lanes, equations.pattern.size), dtype)
+    for group in factors.groups():
+        lanes, temperature = group.lanes, at_lanes(equations.temperature, group.lanes)
+        value = (temperature * group.log_z())[equations.pattern.place].T
+        column, state = equations.terminal.of(lanes)
+        last, state = links.terminal_value, equations.pattern.row[state]
+        value[column, state] = 0 if last is None else at_lanes(last, lanes[column], state)
+        high[lanes], low[lanes] = parts = split_float64(value, dtype)
+        error[lanes] = temperature * group.error + np.finfo(dtype).eps * abs(parts[0]).max(1)
+    return high, low, factors.status, error
 
 
-def _growing(equation: Equation, guess: np.ndarray, n_lanes: int) -> np.ndarray:
-    """The lanes with some `u ≥ 0` that M raises wherever it is positive, so that z is infinite."""
-    u = np.maximum(guess, 0) if np.isfinite(guess).all() else np.ones_like(guess)
-    for _ in range(32):  # Towards the leading eigenvector, which has the widest margin.
-        u = (u + equation.matrix @ u) / u.max()
-    u = u.repeat(n_lanes, 1)
-    for _ in range(64):
-        falls = (u > 0) & (equation.product(u) < u * (1 + 1e-14))
-        if not falls.any():
-            break
-        u[falls] = 0
-    return (u > 0).any(0) & ~falls.any(0)
+def some_values(n_lanes: int, links: Links, lane: np.ndarray, state: np.ndarray) -> tuple[Any, ...]:
+    """The values at some entries in two parts, and the status of the worst lane."""
+    if not links.linear:
+        return 0, 0, RUNNING
+    factors, log_z = shared_factors(n_lanes, links, lane, state), np.zeros(len(lane))
+    for group in factors.groups():
+        log_z[group.places] = group.log_z()
+    value = at_lanes(factors.equations.temperature, lane) * log_z
+    status = factors.status.max() or factors.status.min()
+    return *split_float64(value, links.temperature.dtype), status

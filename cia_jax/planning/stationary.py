@@ -22,7 +22,7 @@ from .centring import centred
 from .chain import Chain
 from .lanes import in_groups
 from .problem import Problem
-from .shared_chains import Chains
+from .shared_chains import Solved
 from .solution import Solution, Status
 from .sums import Sum
 from .terms import terms_of
@@ -81,8 +81,8 @@ class Stationary(NamedTuple):
         problem, solution = self.problem, self.solution
         # The real dynamics of the exact backup are not the ones that its goals share.
         shares = solution.shared is not None and (tilted or not self.plain.exact)
-        chains = many_goals.chains_of(problem, solution) if shares else None
-        solve = chain_solver(problem, solution, chains, tilted)
+        chains = many_goals.solved(problem, solution) if shares else None
+        solve = _chain_solver(problem, solution, chains, tilted)
         return sums.expected_sum(self.chain(tilted), b, solve, scale)
 
     def expected_visits(self, start: States, tilted: bool) -> States:
@@ -98,11 +98,11 @@ def centred_on(terms: Terms, solution: Solution) -> Terms:
     return dataclasses.replace(centred(centred(terms, offset), level), tie=tie)
 
 
-def chain_solver(
-    problem: Problem, solution: Solution, chains: Chains | None, tilted: bool
+def _chain_solver(
+    problem: Problem, solution: Solution, chains: Solved | None, tilted: bool
 ) -> Callable[[Sum, bool], Sum]:
     """A function `(b, transposed) -> (I − P)⁻¹ b` for the plan's chain, with no derivative."""
-    given = lax.stop_gradient((problem, solution)), chains
+    given = lax.stop_gradient(((problem, solution), chains))
     return lambda b, way: deferred(functools.partial(_solve, tilted, way), given, b)
 
 

@@ -27,6 +27,10 @@ def terms_of(problem: Problem) -> Terms:
     possible, payoff = dynamics.probability > 0, None
     if mdp.outcome_reward is not None:
         payoff = storage.per_outcome(mdp.outcome_reward)
+    if mdp.exits is not None:
+        closed = storage.at_next_state(storage.per_state(jnp.where(mdp.exits, zero, -jnp.inf)))
+        payoff = added(payoff, where(dynamics.terminated, closed, 0))
+    if payoff is not None:
         possible &= payoff > -jnp.inf
     if dynamics.terminated is not None and last is not None:
         collected = storage.at_next_state(scale(discount, terminal_value))

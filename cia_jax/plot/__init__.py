@@ -2,7 +2,7 @@
 
 from .fit_pictures import fit, fit_intervals, fit_progress
 from .grid_pictures import grid_values, marginals, rollouts
-from .network_pictures import flows
+from .network_pictures import flow_change, flows
 from .overview import plans
 from .states import policy, state_values
 from .temperatures import boltzmann, optimism, sweep
@@ -12,6 +12,7 @@ __all__ = [
     "fit",
     "fit_intervals",
     "fit_progress",
+    "flow_change",
     "flows",
     "grid_values",
     "marginals",

@@ -1,0 +1,196 @@
+"""Traffic assignment: how many trips take each link, when every one follows its goal's plan."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from jax import Array
+from jax.typing import ArrayLike
+
+from ..model import checks, endings
+from ..model.labelled import LabelledMDP
+from ..model.names import listed, quoted
+from ..numerics.records import record, static
+from ..numerics.unstable import is_traced
+from ..planning.errors import raise_on_failure
+from ..planning.options import options_of
+from .loading import Trips, load
+
+_COLUMNS = ("origin", "destination", "trips")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Pairs:
+    """The states between which the demand's trips go, `[R]`."""
+
+    model: LabelledMDP
+    origin: np.ndarray
+    destination: np.ndarray
+
+    def frame(self, rows: Any = slice(None), **columns: Any) -> pd.DataFrame:
+        ends = {name: self.model.states[getattr(self, name)[rows]] for name in _COLUMNS[:2]}
+        return pd.DataFrame(ends | {name: np.asarray(x)[rows] for name, x in columns.items()})
+
+
+@record
+class Flows:
+    """The result of `assign`. It is a pytree, whose arrays are differentiable."""
+
+    state_action: Array
+    """`[S, A]`: the expected number of times that the trips take each action."""
+    value: Array
+    """`[R]`: what one trip of each row of the demand is worth, its logsum; −inf with no route."""
+    trips: Array
+    """`[R]`: as in the demand."""
+    pairs: _Pairs = static()
+
+    @property
+    def model(self) -> LabelledMDP:
+        """The model that was loaded."""
+        return self.pairs.model
+
+    @property
+    def links(self) -> pd.DataFrame:
+        """`state, action, next_state, flow` for each link, in the model's order."""
+        model, chance = self.model, np.asarray(self.model.mdp.probability).ravel()
+        real = np.flatnonzero(model.mdp.is_edge_list | (chance > 0))
+        state, action, next_state = (x[real] for x in model.mdp.outcomes())
+        columns = {
+            "state": model.states[state],
+            "action": model.actions[model.slots[state, action]],
+            "next_state": model.states[next_state],
+            "flow": np.asarray(self.state_action)[state, action] * chance[real],
+        }
+        return pd.DataFrame(columns)
+
+    @property
+    def unserved(self) -> pd.DataFrame:
+        """`origin, destination, trips` for the demand that has no route, and so is on no link."""
+        return self.pairs.frame(_lost(self.value, self.trips), trips=self.trips)
+
+    def __repr__(self) -> str:
+        if not checks.is_known(self) or np.ndim(self.trips) != 1:
+            return f"Flows({len(self.pairs.origin):,} pairs)"
+        trips, lost = np.asarray(self.trips, float), _lost(self.value, self.trips)
+        return f"Flows({trips.sum():,.10g} trips, {trips[lost].sum():,.10g} with no route)"
+
+
+def assign(
+    model: LabelledMDP,
+    demand: Any,
+    weights: Mapping[str, ArrayLike] | None = None,
+    *,
+    pass_through: bool = False,
+    throw: bool = True,
+    **plan_options: Any,
+) -> Flows:
+    """Sends each row's trips from its origin to its destination, and adds up the links they take.
+
+    Demand with no route is listed in `unserved`, with a warning.
+
+    Args:
+        model: a network, with no goal of its own.
+        demand: the result of `read_demand`, or any mapping with its three columns.
+        weights: of the model's features, as for `model.weighted`. Each is a number or `[S, A]`.
+        pass_through: as for `model.with_tasks`.
+        throw, plan_options: as for `solve`, but `discount=1` unless it or `horizon` is given.
+
+    Weights, trips and the temperature may be traced.
+    """
+    _require_network(model)
+    if "terminal_value" in plan_options:
+        raise ValueError("terminal_value cannot be given: each trip ends at its own destination")
+    pairs, count = _read(model, demand)
+    member, goals = pd.factorize(pairs.destination)
+    batch = model.with_tasks(model.states[goals], pass_through=pass_through)
+    weights = {name: _with_stop(weight, batch) for name, weight in (weights or {}).items()}
+    mdp = dataclasses.replace(batch.weighted(weights), can_rest=False, given_initial=None)
+
+    horizon, discount = plan_options.get("horizon"), plan_options.get("discount")
+    if horizon is None and discount is None:
+        plan_options["discount"] = discount = 1
+    if horizon is not None or endings.ended(model.mdp).any():
+        # To stop anywhere else is not to arrive.
+        elsewhere = np.arange(mdp.n_states) != goals[:, None]
+        plan_options["terminal_value"] = np.where(elsewhere, np.float32(-np.inf), np.float32(0))
+    options = options_of(mdp, **plan_options)
+    shapes = checks.batch_shapes(mdp, options)
+    if many := [
+        name for name in shapes.keys() - {"terminal", "exits", "terminal_value"} if shapes[name]
+    ]:
+        raise ValueError(f"{many[0]} has batch shape {shapes[many[0]]}: use jax.vmap over assign")
+
+    dtype = options.temperature.dtype
+    count = checks.checked("trips", count, checks.WEIGHT, {"row": len(member)}, dtype)
+    trips = checks.on_device(Trips(member.astype(np.int32), pairs.origin, count))
+    discounted = horizon is None and not (checks.is_known(discount) and discount == 1)
+    found = load(mdp, options, trips, discounted)
+    if is_traced(found):
+        jax.debug.callback(functools.partial(_warn_of_unserved, pairs), found.value, count)
+    else:
+        if throw:
+            raise_on_failure(mdp, options, found.status)
+        _warn_of_unserved(pairs, found.value, count)
+    flow = found.state_action[:, :-1] if pass_through else found.state_action
+    return Flows(flow, found.value, count, pairs)
+
+
+def _require_network(model: Any) -> None:
+    if not isinstance(model, LabelledMDP):
+        raise ValueError(
+            f"model must be a LabelledMDP, not {type(model).__name__}: see LabelledMDP.of"
+        )
+    if model.mdp.batch_shape:
+        raise ValueError("model is a batch, but assign makes its own, with one goal a destination")
+    if (goal := np.asarray(model.mdp.terminal)).any():
+        state = model.mdp.outcomes()[0]
+        goal = goal & (np.bincount(state, np.ravel(model.mdp.probability), len(goal)) > 0)
+    if goal.any():
+        raise ValueError(
+            f"the model already ends episodes at {listed(model.states[goal])}, so no trip could"
+            " pass there: give it no goal, since each trip has its own destination"
+        )
+
+
+def _read(model: LabelledMDP, demand: Any) -> tuple[_Pairs, Any]:
+    """The demand's states, and its trips."""
+    if not (hasattr(demand, "keys") and set(_COLUMNS) <= set(demand.keys())):
+        raise ValueError(
+            "demand must have the columns origin, destination and trips: see read_demand"
+        )
+    ends, count = [], checks.as_array("trips", demand["trips"])
+    for name in _COLUMNS[:2]:
+        codes, labels = pd.factorize(pd.Series(demand[name]), use_na_sentinel=False)
+        if count.shape != codes.shape or not codes.size:
+            raise ValueError(f"demand has {len(codes)} of {name}, and trips of shape {count.shape}")
+        if ((states := model.find_states(labels)) < 0).any():
+            raise ValueError(f"{name} {quoted(labels[states.argmin()])} is not one of the states")
+        ends.append(states.astype(np.int32)[codes])
+    return _Pairs(model, *ends), count
+
+
+def _with_stop(weight: Any, batch: LabelledMDP) -> Any:
+    """A weight for each action, with one more for stopping if that has been added."""
+    if batch.mdp.stop_action is None or np.shape(weight)[-1:] != (batch.mdp.stop_action,):
+        return weight
+    return jax.numpy.pad(weight, [(0, 0)] * (np.ndim(weight) - 1) + [(0, 1)])
+
+
+def _lost(value: Any, trips: Any) -> np.ndarray:
+    return (np.asarray(value) == -np.inf) & (np.asarray(trips) > 0)
+
+
+def _warn_of_unserved(pairs: _Pairs, value: Any, trips: Any) -> None:
+    if (lost := _lost(value, trips)).any():
+        trips, (first, *_) = np.asarray(trips, float), pairs.frame(lost).itertuples()
+        warnings.warn(
+            f"{trips[lost].sum():,.6g} of {trips.sum():,.10g} trips have no route, and are on no"
+            f" link. `unserved` lists them, first from {quoted(first.origin)} to"
+            f" {quoted(first.destination)}",
+            stacklevel=3,
+        )

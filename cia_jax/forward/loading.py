@@ -1,0 +1,121 @@
+"""Loading trips on a batch of goals, a group at a time, and adding up their flows."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..model import checks
+from ..model.mdp import MDP
+from ..numerics.control_flow import anywhere
+from ..numerics.failure import nan_unless
+from ..numerics.softmax import finite_part
+from ..planning.options import Options, batch_shape, options_of
+from ..planning.routed import Routes, by_links
+from ..planning.solution import RUNNING, Status
+from ..planning.solve import plan_of
+from .marginals import occupancy
+
+# Goals that need a table of their policies are taken in groups of about this many numbers.
+_GROUP_NUMBERS = 2**24
+
+
+class Trips(NamedTuple):
+    """Arrays `[R]`: so many trips start in a state, towards the goal of a member of the batch."""
+
+    member: Array
+    state: Array
+    number: Array
+
+
+class Load(NamedTuple):
+    """What `assignment.Flows` reports, and the worst status of any goal's solve."""
+
+    state_action: Array
+    value: Array
+    status: Array
+
+
+def load(mdp: MDP, options: Options, trips: Trips, discounted: bool) -> Load:
+    """From one factorisation where that can be vouched for, and otherwise from whole plans."""
+
+    def general() -> Load:
+        return _from_plans(mdp, options, trips, discounted)
+
+    if not (mdp.certain and by_links(mdp, options)):
+        return general()
+    value, status = _start_values(mdp, options, trips)
+
+    def shared() -> Load:
+        return _from_values(mdp, options, trips, value, status)
+
+    try:
+        return general() if status == RUNNING else shared()
+    except jax.errors.ConcretizationTypeError:  # Under `jit`, both have to be compiled.
+        return lax.cond(anywhere(status == RUNNING), general, shared)
+
+
+@jax.jit
+def _start_values(mdp: MDP, options: Options, trips: Trips) -> tuple[Array, Array]:
+    high, low, status = Routes.of(mdp, options).values(trips.member, trips.state)
+    return high + low, status
+
+
+@jax.jit
+def _from_values(mdp: MDP, options: Options, trips: Trips, value: Array, status: Array) -> Load:
+    """The flow on a link is the derivative of the trips' total value in the link's reward."""
+    temperature = options.temperature
+
+    def total(reward: Array) -> tuple[Array, Array]:
+        routes = Routes.of(dataclasses.replace(mdp, reward=reward), options)
+        log_z = finite_part(value) / lax.stop_gradient(temperature)
+        worth = temperature * (log_z + routes.change(trips.member, trips.state))
+        return (trips.number * worth).sum(), worth
+
+    reward = jnp.broadcast_to(mdp.reward, (mdp.n_states, mdp.n_actions))
+    flow, worth = jax.grad(total, has_aux=True)(reward.astype(temperature.dtype))
+    # Rounding can take either sign where next to nothing passes.
+    flow -= lax.stop_gradient(jnp.minimum(flow, 0))
+    return _checked(Load(flow, jnp.where(value == -jnp.inf, value, worth), status), trips)
+
+
+@jax.jit(static_argnums=3)
+def _from_plans(mdp: MDP, options: Options, trips: Trips, discounted: bool) -> Load:
+    (n_goals,), size = batch_shape(mdp, options), mdp.n_states
+    each = size * mdp.n_actions * (options.horizon or 1)
+    width = int(np.clip(_GROUP_NUMBERS // each, 1, n_goals))
+
+    def add(sums: Load, first: Array) -> tuple[Load, None]:
+        members, place = jnp.minimum(first + jnp.arange(width), n_goals - 1), trips.member - first
+        inside = (place >= 0) & (place < width)
+        at = jnp.clip(place, 0, width - 1), trips.state
+        start = jnp.zeros((width, size), trips.number.dtype).at[at].add(inside * trips.number)
+        endings = mdp.terminal, mdp.exits, options.terminal_value
+        terminal, exits, last = jax.tree.map(lambda x: x[members] if x.ndim > 1 else x, endings)
+        own = dataclasses.replace(mdp, terminal=terminal, exits=exits, given_initial=start)
+        plan = driven = plan_of(own, dataclasses.replace(options, terminal_value=last))
+        if discounted:
+            # Visits would be discounted too. This plan keeps the policy, and counts every step.
+            own = own.replace(reward=None, outcome_reward=None, action_prior=plan.policy)
+            driven = plan_of(own, options_of(own, discount=1, terminal_value=last))
+        visits = occupancy(driven).state_action.reshape(-1, size, mdp.n_actions)
+        value, served = (x.value.reshape(width, -1, size)[:, 0][at] for x in (plan, driven))
+        value = jnp.where(inside, jnp.where(served == -jnp.inf, served, value), sums.value)
+        status = jnp.where(plan.converged, driven.status, plan.status).max()
+        return Load(
+            sums.state_action + visits.sum(0), value, jnp.maximum(sums.status, status)
+        ), None
+
+    nothing = jnp.zeros((size, mdp.n_actions), trips.number.dtype), jnp.zeros_like(trips.number)
+    firsts = jnp.arange(0, n_goals, width, dtype=jnp.int32)
+    return _checked(lax.scan(add, Load(*nothing, jnp.int32(0)), firsts)[0], trips)
+
+
+def _checked(found: Load, trips: Trips) -> Load:
+    valid = checks.WEIGHT.accepts(trips.number).all()
+    status = jnp.where(valid, found.status, jnp.int32(Status.BAD_INPUT))
+    ok = status == Status.CONVERGED
+    return Load(nan_unless(ok, found.state_action), nan_unless(ok, found.value), status)
