@@ -14,6 +14,7 @@ from ..io.paths import PATHS, paths_in
 from ..io.spelling import resembles
 from ..io.table import Table
 from ..learning.counts import ImpossibleChoiceError
+from ..learning.history import in_words
 from ..model.names import name_key, quoted
 from . import destinations, parsing, terminal
 from .flags import FitFlags
@@ -41,15 +42,18 @@ def run(flags: FitFlags) -> None:
         raise ValueError(f"{flags.choices} has no column 'episode' to say which rows share a type")
     request.describe(fitted=features)
     if are_paths:
-        ending = "and may pass through them" if flags.pass_through else "and end on arrival"
+        trips, ending = (
+            table.labels("episode").labels,
+            "may pass" if flags.pass_through else "end at",
+        )
         terminal.facts(
-            paths=f"{flags.choices} is read as paths: {len(table.labels('episode').labels):,} trips,"
-            f" which have {len(paths.goals):,} goals {ending}"
+            paths=f"{flags.choices} is read as paths: {len(trips):,} trips, which {ending} their"
+            f" goals, {len(paths.goals):,} in all"
         )
     try:
         with display.progress("fitting") as report:
             result = _estimate(
-                request, features, choices, flags, lambda *at: report(note=note(*at))
+                request, features, choices, flags, lambda *at: report(note=in_words(*at))
             )
     except ImpossibleChoiceError as error:
         row, reason = rows[error.row], error.reason.replace("pass_through", "--pass-through")

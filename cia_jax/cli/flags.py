@@ -244,7 +244,7 @@ class FlowsFlags(Flags):
         list[str] | None,
         _option(
             "FROM,TO",
-            "Close this link, or with one state every way into it, and show the change. Repeatable.",
+            "Close this link, or every way into one state, and show the change. Repeatable.",
         ),
     ] = None
     pass_through: _PassThrough = False

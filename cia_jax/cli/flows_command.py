@@ -30,7 +30,15 @@ def run(flags: FlowsFlags) -> None:
     request.describe()
     settings |= {"temperature": temperature, "pass_through": flags.pass_through}
     with display.progress("loading"):
-        before = flows = cia.assign(changed, demand, request.weights, **settings)
+        try:
+            before = flows = cia.assign(changed, demand, request.weights, **settings)
+        except cia.ConvergenceError as error:
+            if (
+                error.status != cia.Status.NO_FINITE_SOLUTION
+                or "link_constant" not in model.features
+            ):
+                raise
+            raise ValueError(f"{error} For that cost, try --weights link_constant=-1") from None
         if flags.close:
             with warnings.catch_warnings(action="ignore"):  # Closures only add to the unserved.
                 before = cia.assign(model, demand, request.weights, **settings)

@@ -127,7 +127,7 @@ def assign(
 
     dtype = options.temperature.dtype
     count = checks.checked("trips", count, checks.WEIGHT, {"row": len(member)}, dtype)
-    trips = checks.on_device(Trips(member.astype(np.int32), pairs.origin, count))
+    trips = Trips._make(checks.on_device((member.astype(np.int32), pairs.origin, count)))
     discounted = horizon is None and not (checks.is_known(discount) and discount == 1)
     found = load(mdp, options, trips, discounted)
     if is_traced(found):

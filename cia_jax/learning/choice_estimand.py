@@ -11,10 +11,9 @@ from jax import Array
 from jax.tree_util import Partial
 
 from ..numerics.programs import Program
-from ..planning import many_goals
 from ..planning.errors import raise_on_failure
 from ..planning.plan import Plan, require_plan
-from ..planning.routed import by_links
+from ..planning.routed import suits_fits
 from ..planning.solution import ConvergenceError, Status
 from .coordinates import Coordinates
 from .counts import Counts, counts_for
@@ -68,7 +67,8 @@ class ChoiceEstimand(Estimand):
         sample = Sample.of(counts.times, rows)
         if groups is not None:
             sample = Sample(counts.times, groups[counts.where["task"]], size, rows)
-        index, routed = jax.device_put(counts.where), _is_routed(plan)
+        index = jax.device_put(counts.where)
+        routed = len(plan.batch_shape) == plan.batch_rank and suits_fits(plan.mdp, plan.options)
         terms: Any = Partial(_terms, program, index)
         terms, spare = (Partial(_routed_terms, program, index), terms) if routed else (terms, None)
         precision = narrowest(dtype, plan.temperature.dtype)
@@ -103,14 +103,6 @@ class ChoiceEstimand(Estimand):
         except ConvergenceError as error:
             return f"At init: {error}", error.status
         return super().why_infeasible(point)
-
-
-def _is_routed(plan: Plan) -> bool:
-    """Whether the choices are best scored by `Routes`."""
-    mdp, options = plan.mdp, plan.options
-    if len(plan.batch_shape) > plan.batch_rank or not by_links(mdp, options):
-        return False
-    return many_goals.pays(mdp, options) or (options.linear_solver == "sparse" and not mdp.schedule)
 
 
 def _routed_terms(model: Program, index: dict[str, Array], vector: Array) -> Array:

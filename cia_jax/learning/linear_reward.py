@@ -14,6 +14,7 @@ from ..model.mdp import MDP
 from ..numerics.devices import fetched, spread_of
 from ..planning.options import Options, batch_shape, options_of
 from ..planning.plan import Plan
+from ..planning.routed import suits_fits
 from ..planning.solve import plan_of, solve
 from .demonstrations import Demonstrations
 from .estimand import nearby
@@ -73,9 +74,13 @@ class LinearReward:
         """The plan that a fit scores."""
         mdp, reward = self.mdp, (self.own * x).sum(-1)
         if self.used is self.features:
-            return solve(mdp.replace(reward=mdp.reward + reward), **self.plan_options)
-        reward = reward[..., 0] + (0 if mdp.outcome_reward is None else mdp.outcome_reward)
-        return solve(mdp.replace(outcome_reward=reward), **self.plan_options)
+            mdp = mdp.replace(reward=mdp.reward + reward)
+        else:
+            own = 0 if mdp.outcome_reward is None else mdp.outcome_reward
+            mdp = mdp.replace(outcome_reward=own + reward[..., 0])
+        if suits_fits(mdp, options := options_of(mdp, **self.plan_options)):
+            return plan_of(mdp, options)  # Its values are never all made, so they need not fit.
+        return solve(mdp, **self.plan_options)
 
     def plan(self, weights: np.ndarray) -> Plan:
         """The plan that users get, for `[F]` weights, or `[K, F]` with types on its first axis.

@@ -81,7 +81,7 @@ def _chosen(shape: tuple[int, ...], demos: Demonstrations, state: Any) -> tuple[
 
 
 def _allowed(mdp: MDP) -> np.ndarray:
-    """`[S, A]` or `[S, 1]`: false where no task may act so, and the features then have no effect."""
+    """`[S, A]` or `[S, 1]`: false where no task may act so, and features have no effect."""
     allowed, ended = fetched(mdp.reward) > -np.inf, fetched(mdp.terminal)
     if mdp.action_prior is not None:
         allowed = allowed & (fetched(mdp.action_prior) > 0)

@@ -95,7 +95,8 @@ class Inverse:
             )
             if self.exists or limit == _MOST_SWEEPS or self.grows():
                 return
-        whole = (eye_array(pattern.size, format="csr") - self.matrix).tocsc()
+        # Raised by a rounding, so that a loop which loses nothing leaves no pivot of exactly 0.
+        whole = ((1 + sparse_lu.EPS) * eye_array(pattern.size, format="csr") - self.matrix).tocsc()
         if (factors := sparse_lu.superlu(whole, pattern.bounds is not None)) is None:
             return
         paths, on_diagonal = (

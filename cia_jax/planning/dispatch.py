@@ -30,7 +30,7 @@ def _solve_lanes(problem: Problem) -> Solution:
         return finite_horizon.solve(problem)
     if problem.storage.schedule is not None:
         return acyclic.solve(problem)
-    if many_goals.applies(problem):
+    if many_goals.applies(problem.mdp, problem.options, problem.storage):
         return many_goals.solve(problem)
     solver = undiscounted if problem.options.uses_host else policy_iteration
     return in_groups(solver.solve, problem)

@@ -42,12 +42,12 @@ class Equations:
     Attributes:
         link: the link behind each entry of M. Links that end the episode are not among them.
         log_weight: `[L, entries]` or `[1, entries]`.
-        terminal: each lane's terminal states.
+        terminal: each lane's terminal states, and any in which it is `resting`.
         sources: the terms of b, as a state, a log, and the link and the prize that they come from.
-            A terminal state's own prize comes by the link −1.
+            A terminal state's own prize comes by link −1, and a resting state's is prize −1.
     """
 
-    def __init__(self, links: Links, n_lanes: int) -> None:
+    def __init__(self, links: Links, n_lanes: int, resting: Any = None) -> None:
         size, log = links.terminal.shape[1], _log_weight(links)
         self.n_lanes, self.temperature = n_lanes, links.temperature[:, 0].astype(float)
         possible = (links.probability > 0).any(0)
@@ -58,16 +58,20 @@ class Equations:
         self.link, place = onward[self.pattern.entry], self.pattern.place
         self.log_weight = log.take(self.link, 1)
 
+        if resting is not None:
+            links = links._replace(terminal=links.terminal | resting)
         lane, state = _flagged(links.terminal, n_lanes)
         self.terminal = ByLane(lane, n_lanes, place[state])
-        paid, link = state, np.full(len(lane), -1)
+        link = np.full(len(lane), -1)
+        paid = state if resting is None else np.where(resting[lane, state], -1, state)
         if len(endings):
             more, by = _endings(links, endings, n_lanes)
             lane, link = np.r_[lane, more], np.r_[link, by]
             state, paid = np.r_[state, links.tail[by]], np.r_[paid, links.head[by]]
         worth = np.where(link < 0, 0, at_lanes(log, lane, link))
         if links.terminal_value is not None:
-            worth += at_lanes(links.terminal_value, lane, paid) / at_lanes(self.temperature, lane)
+            prize = np.where(paid < 0, 0, at_lanes(links.terminal_value, lane, paid))
+            worth += prize / at_lanes(self.temperature, lane)
         kept = worth > -np.inf
         self.sources = ByLane(
             lane[kept], n_lanes, *(x[kept] for x in (place[state], worth, link, paid))

@@ -44,11 +44,10 @@ def pays(mdp: MDP, options: Options) -> bool:
     return mdp.has_hubs or any(x is not None and x.size > mdp.n_states for x in endings)
 
 
-def applies(problem: Problem) -> bool:
-    """Whether `solve` is the solver to try."""
-    mdp, options = problem.mdp, problem.options
-    large = options.linear_solver == "sparse"
-    return large and may_be_linear(mdp, options, problem.storage) and pays(mdp, options)
+def applies(mdp: MDP, options: Options, storage: Storage) -> bool:
+    """Whether `solve` is the solver to try. A model with no cycle has a quicker one."""
+    large = options.linear_solver == "sparse" and storage.schedule is None
+    return large and may_be_linear(mdp, options, storage) and pays(mdp, options)
 
 
 def solve(problem: Problem) -> Solution:
@@ -99,16 +98,14 @@ def tangent(problem: Problem, d_problem: Problem, solution: Solution) -> Array:
 
     def change(problem: Problem) -> Array:
         given = solved(problem, solution)
-        point = given.links.log_weight, jnp.where(given.resting, 0, given.links.log_prize)
-        return given.links.temperature * change_in_log_z(
-            len(given.offset), given, point, given.offset
-        )
+        return given.links.temperature * change_in_log_z(len(given.offset), given, given.offset)
 
     return tangent_of(change, (problem,), (d_problem,))
 
 
-def change_in_log_z(n_lanes: int, given: Solved | Entries, point: tuple, like: Array) -> Array:
-    """Zeros that have the derivatives of `log z` at a `point`: the logs of weights and prizes."""
+def change_in_log_z(n_lanes: int, given: Solved | Entries, like: Array) -> Array:
+    """Zeros that have the derivatives of `log z`."""
+    point = given.links.log_weight, given.links.log_prize
     derivative = functools.partial(_derivative, n_lanes)
     return by_derivatives(derivative, lax.stop_gradient(given), point, like)
 

@@ -31,6 +31,12 @@ def by_links(mdp: MDP, options: Options) -> bool:
     return linear and len(batch_shape(mdp, options)) <= 1
 
 
+def suits_fits(mdp: MDP, options: Options) -> bool:
+    """Whether a fit had better use `Routes` than a plan."""
+    large = options.linear_solver == "sparse" and mdp.schedule is None
+    return by_links(mdp, options) and (large or many_goals.pays(mdp, options))
+
+
 class Routes(NamedTuple):
     """A problem that is `by_links`. Indices are `[R]`."""
 
@@ -59,11 +65,7 @@ class Routes(NamedTuple):
     def change(self, lane: Array, state: Array) -> Array:
         """Zeros that have the derivatives of `log z` there."""
         like = jnp.zeros(len(lane), self.links.temperature.dtype)
-        given, point = (
-            Entries(self.links, lane, state),
-            (self.links.log_weight, self.links.log_prize),
-        )
-        return many_goals.change_in_log_z(self.n_lanes, given, point, like)
+        return many_goals.change_in_log_z(self.n_lanes, Entries(self.links, lane, state), like)
 
     def states_of(self, state: Array, action: Array) -> Array:
         """`[1 + K, R]`: each state, and then where its action can lead."""

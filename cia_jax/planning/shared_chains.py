@@ -49,11 +49,7 @@ def _groups(solved: Any) -> Iterator[Group]:
     if solved.shared.all():
         yield from shared_factors(n_lanes, links).groups()
         return
-    last = (
-        None if links.terminal_value is None else np.where(solved.resting, 0, links.terminal_value)
-    )
-    links = links._replace(terminal=links.terminal | solved.resting, terminal_value=last)
-    equations = Equations(links, n_lanes)
+    equations = Equations(links, n_lanes, solved.resting)
     # Scaled by the general solver's values, each lane's M is its chain, and its z is 1.
     for lane in np.flatnonzero(solved.converged).tolist():
         value = np.add(solved.offset[lane], solved.relative[lane], dtype=float)
@@ -119,7 +115,7 @@ class _Series:
         self._on_sources = [
             at_lanes(x, lane, group.link) * (group.link >= 0)
             if role == _WEIGHT
-            else at_lanes(x, lane, group.paid)
+            else at_lanes(x, lane, group.paid) * (group.paid >= 0)
             for role, x in directions
         ]
         self._found: dict[tuple, np.ndarray] = {}
@@ -152,7 +148,7 @@ class _Series:
         of_sources = sum(adjoint[part][1] * self._values(rest) for part, rest in _splits(self.all))
         lane = group.lanes[group.sources[1]] if len(result) > 1 else 0 * group.link
         if wanted != _WEIGHT:
-            np.add.at(result, (lane, group.paid), of_sources)
+            np.add.at(result, (lane, group.paid), of_sources * (group.paid >= 0))
             return
         np.add.at(result, (lane, group.link), of_sources * (group.link >= 0))
         row = at_lanes(result, int(group.lanes[0]))

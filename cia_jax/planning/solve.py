@@ -10,7 +10,7 @@ from ..model.checks import count
 from ..model.mdp import MDP
 from ..numerics.failure import nan_unless
 from ..numerics.unstable import is_traced
-from . import finite_horizon
+from . import finite_horizon, many_goals
 from .dispatch import solve_problem
 from .errors import raise_on_failure
 from .lanes import over_lanes
@@ -75,7 +75,9 @@ def solve(
         tolerance=tolerance,
         max_iterations=max_iterations,
     )
-    require_room(mdp, options, working_numbers(mdp, options), "a plan")
+    # Goals that share a factorisation need no table of actions, and others are taken in groups.
+    shared = many_goals.applies(mdp, options, mdp.storage)
+    require_room(mdp, options, 8 * mdp.n_states if shared else working_numbers(mdp, options), "a plan")
     plan = plan_of(mdp, options)
     if throw and not is_traced((mdp, options)):
         raise_on_failure(mdp, options, plan.status, plan.error_bound)

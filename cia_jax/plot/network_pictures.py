@@ -96,7 +96,7 @@ def _map(
     ax: Axes,
     model: LabelledMDP,
     amount: np.ndarray,
-    most: float,
+    most: Any,
     signed: bool = False,
     goal: Any = None,
 ) -> LineCollection:
@@ -128,12 +128,12 @@ def _map(
             bbox_to_anchor=(0.5, 0),
             frameon=False,
         )
-    goal = np.zeros(len(position), bool) if goal is None else goal
-    ax.scatter(*position[goal].T, s=240 if named else 40, c="gold", edgecolors="black", zorder=3)
+    (x, y), goal = position.T, np.zeros(len(position), bool) if goal is None else goal
+    ax.scatter(x[goal], y[goal], s=240 if named else 40, c="gold", edgecolors="black", zorder=3)
     if named:
-        ax.scatter(*position[~goal].T, s=150, c="white", edgecolors="grey", zorder=3)
-        for (x, y), name in zip(position, model.states, strict=True):
-            ax.text(x, y, literal(name), ha="center", va="center", fontsize=7, zorder=4)
+        ax.scatter(x[~goal], y[~goal], s=150, c="white", edgecolors="grey", zorder=3)
+        for i, name in enumerate(model.states):
+            ax.text(x[i], y[i], literal(name), ha="center", va="center", fontsize=7, zorder=4)
     ax.set(aspect="equal")
     ax.autoscale_view()
     ax.set_axis_off()
