@@ -17,6 +17,8 @@ import numpy as np
 
 import cia_jax as cia
 
+from . import routes
+
 SIXTEEN = np.geomspace(0.01, 10, 16, dtype=np.float32)
 
 
@@ -62,13 +64,40 @@ def many_temperatures(count):
     return lambda: cia.sweep(mdp, temperatures, horizon=50).expected_return
 
 
+def all_articles():
+    batch, names, demos = routes.articles()
+    return lambda: (
+        cia.fit_reward(batch.mdp, batch.stack(names), demos, discount=1, progress=True).params
+    )
+
+
+def near_the_goal():
+    """With a fourth feature that depends on the goal: whether the next article links to it."""
+    batch, names, demos = routes.articles(16)
+    (state, action, head), features = batch.mdp.outcomes(), np.zeros((16, *batch.slots.shape, 4))
+    features[..., :3] = batch.stack(names)
+    for own, goal in zip(features, np.asarray(batch.mdp.terminal), strict=True):
+        own[state, action, 3] = np.bincount(state, goal[head], len(goal))[head]
+    return lambda: cia.fit_reward(batch.mdp, features, demos, discount=1).params
+
+
+def in_float64(build):
+    jax.config.update("jax_enable_x64", True)
+    return build()
+
+
+WITH_DATA = {
+    "berlin": berlin,
+    "all-goals": partial(in_float64, all_articles),
+    "goal-features": partial(in_float64, near_the_goal),
+}
 CASES = {
     **{f"grid-{n}": partial(grid, side) for n, side in ((1, 400), (10, 1265), (100, 4000))},
     **{f"hub-{n}": partial(hub, 10_000 * n) for n in (1, 10, 100)},
     **{f"wide-{n}": partial(wide, n) for n in (10, 100, 300)},
     **{f"temperatures-{n}": partial(many_temperatures, n) for n in (64, 640)},
-    "berlin": berlin,
     "long-gradient": long_gradient,
+    **WITH_DATA,
 }
 
 
@@ -90,7 +119,7 @@ def run(name):
 
 
 if __name__ == "__main__":
-    names = sys.argv[1:] or [n for n in CASES if n != "berlin" or "CIA_JAX_DATA" in os.environ]
+    names = sys.argv[1:] or [n for n in CASES if n not in WITH_DATA or "CIA_JAX_DATA" in os.environ]
     if len(names) == 1:
         run(names[0])
     else:

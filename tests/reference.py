@@ -269,3 +269,15 @@ def close(actual, expected, dtype=np.float64, scale=1):
     """Agreement to a few dozen roundings. Infinities must match, and NaN never passes."""
     tolerance = scale * (2e-5 if dtype == np.float32 else 1e-11)
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def link_flows(tail, head, weight, trips):
+    """Logit flows for `trips[origin, destination]`, by two dense solves for each destination."""
+    flow, identity = np.zeros(len(tail)), np.eye(len(trips))
+    for goal in np.flatnonzero(trips.sum(0)):
+        own, matrix = weight * (tail != goal), identity.copy()
+        np.subtract.at(matrix, (tail, head), own)
+        z = np.linalg.solve(matrix, identity[goal])
+        source = np.divide(trips[:, goal], z, out=np.zeros(len(z)), where=z > 1e-300)
+        flow += np.linalg.solve(matrix.T, source)[tail] * own * z[head]
+    return flow

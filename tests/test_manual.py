@@ -9,8 +9,10 @@ from types import SimpleNamespace
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from scipy import optimize
 
 import cia_jax as cia
+from tests import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -55,6 +57,30 @@ def test_the_recipe_for_transitions_gives_rusts_likelihood(data, dtype, monkeypa
     assert fit.log_likelihood == pytest.approx(-3304.155, abs=2e-3)
     np.testing.assert_allclose(fit.params["costs"], [10.0750, 2.2930], rtol=1e-3)
     np.testing.assert_allclose(fit.standard_errors("bhhh")["costs"], [1.582, 0.639], rtol=2e-3)
+
+
+def test_the_recipe_for_congestion_agrees_with_successive_averages(data, x64, monkeypatch):
+    monkeypatch.chdir(data / "networks")
+    found = recipe("SiouxFalls")
+    assert found.found.success and abs(found.found.fun).max() < 1e-8
+    tail, head, capacity, _, free, b, power = np.loadtxt(
+        "SiouxFalls_net.tntp", comments=["<", "~"], usecols=range(7), unpack=True
+    )
+    tail, head, trips = tail.astype(int) - 1, head.astype(int) - 1, np.zeros((24, 24))
+    trips[found.demand["origin"] - 1, found.demand["destination"] - 1] = found.demand["trips"]
+
+    def loaded(flow):
+        weight = np.exp(-free * (1 + b * (flow / capacity) ** power))
+        return reference.link_flows(tail, head, weight, trips)
+
+    flow = capacity
+    for step in range(300):
+        flow = flow + (loaded(flow) - flow) / (10 + step / 10)
+    flow = capacity * optimize.fsolve(
+        lambda x: loaded(x * capacity) / capacity - x, flow / capacity
+    )
+    np.testing.assert_allclose(loaded(flow), flow, rtol=1e-6)
+    np.testing.assert_allclose(found.flows_at(found.found.x).links["flow"], flow, rtol=1e-6)
 
 
 @pytest.mark.slow

@@ -19,13 +19,14 @@ from ..numerics.records import record, static
 from ..numerics.unstable import is_traced
 from ..planning.errors import raise_on_failure
 from ..planning.options import options_of
-from .loading import Trips, load
+from ..planning.solution import ConvergenceError, Status
+from .loading import NEVER_ARRIVES, Trips, load
 
 _COLUMNS = ("origin", "destination", "trips")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Pairs:
+class _Ends:
     """The states between which the demand's trips go, `[R]`."""
 
     model: LabelledMDP
@@ -47,7 +48,7 @@ class Flows:
     """`[R]`: what one trip of each row of the demand is worth, its logsum; −inf with no route."""
     trips: Array
     """`[R]`: as in the demand."""
-    pairs: _Pairs = static()
+    pairs: _Ends = static()
 
     @property
     def model(self) -> LabelledMDP:
@@ -133,6 +134,12 @@ def assign(
     if is_traced(found):
         jax.debug.callback(functools.partial(_warn_of_unserved, pairs), found.value, count)
     else:
+        if throw and int(found.status) == NEVER_ARRIVES:
+            raise ConvergenceError(
+                f"at discount {discount:g}, travellers far from their destination would rather"
+                " wander for ever than go there. Use a discount nearer 1, or a horizon",
+                Status.NO_FINITE_SOLUTION,
+            )
         if throw:
             raise_on_failure(mdp, options, found.status)
         _warn_of_unserved(pairs, found.value, count)
@@ -157,7 +164,7 @@ def _require_network(model: Any) -> None:
         )
 
 
-def _read(model: LabelledMDP, demand: Any) -> tuple[_Pairs, Any]:
+def _read(model: LabelledMDP, demand: Any) -> tuple[_Ends, Any]:
     """The demand's states, and its trips."""
     if not (hasattr(demand, "keys") and set(_COLUMNS) <= set(demand.keys())):
         raise ValueError(
@@ -171,7 +178,7 @@ def _read(model: LabelledMDP, demand: Any) -> tuple[_Pairs, Any]:
         if ((states := model.find_states(labels)) < 0).any():
             raise ValueError(f"{name} {quoted(labels[states.argmin()])} is not one of the states")
         ends.append(states.astype(np.int32)[codes])
-    return _Pairs(model, *ends), count
+    return _Ends(model, *ends), count
 
 
 def _with_stop(weight: Any, batch: LabelledMDP) -> Any:
@@ -185,7 +192,7 @@ def _lost(value: Any, trips: Any) -> np.ndarray:
     return (np.asarray(value) == -np.inf) & (np.asarray(trips) > 0)
 
 
-def _warn_of_unserved(pairs: _Pairs, value: Any, trips: Any) -> None:
+def _warn_of_unserved(pairs: _Ends, value: Any, trips: Any) -> None:
     if (lost := _lost(value, trips)).any():
         trips, (first, *_) = np.asarray(trips, float), pairs.frame(lost).itertuples()
         warnings.warn(

@@ -13,6 +13,7 @@ from ..model.mdp import MDP
 from ..numerics.control_flow import anywhere
 from ..numerics.failure import nan_unless
 from ..numerics.softmax import finite_part
+from ..numerics.unstable import is_traced
 from ..planning.options import Options, batch_shape, options_of
 from ..planning.routed import Routes, by_links
 from ..planning.solution import RUNNING, Status
@@ -21,6 +22,8 @@ from .marginals import occupancy
 
 # Goals that need a table of their policies are taken in groups of about this many numbers.
 _GROUP_NUMBERS = 2**24
+NEVER_ARRIVES = len(Status)
+"""The status of a discounted plan that was solved, but whose trips take too long to be counted."""
 
 
 class Trips(NamedTuple):
@@ -52,10 +55,12 @@ def load(mdp: MDP, options: Options, trips: Trips, discounted: bool) -> Load:
     def shared() -> Load:
         return _from_values(mdp, options, trips, value, status)
 
+    declined = anywhere(status == RUNNING) if is_traced(status) else int(status) == RUNNING
     try:
-        return general() if status == RUNNING else shared()
+        declined = bool(declined)
     except jax.errors.ConcretizationTypeError:  # Under `jit`, both have to be compiled.
-        return lax.cond(anywhere(status == RUNNING), general, shared)
+        return lax.cond(declined, general, shared)
+    return general() if declined else shared()
 
 
 @jax.jit
@@ -104,7 +109,8 @@ def _from_plans(mdp: MDP, options: Options, trips: Trips, discounted: bool) -> L
         visits = occupancy(driven).state_action.reshape(-1, size, mdp.n_actions)
         value, served = (x.value.reshape(width, -1, size)[:, 0][at] for x in (plan, driven))
         value = jnp.where(inside, jnp.where(served == -jnp.inf, served, value), sums.value)
-        status = jnp.where(plan.converged, driven.status, plan.status).max()
+        arrival = jnp.where(driven.converged, driven.status, NEVER_ARRIVES)
+        status = jnp.where(plan.converged, arrival, plan.status).max()
         return Load(
             sums.state_action + visits.sum(0), value, jnp.maximum(sums.status, status)
         ), None

@@ -58,16 +58,15 @@ class Estimand:
         return f"At init, {why}", Status.NO_FINITE_SOLUTION
 
 
-def nearby(start: np.ndarray, safer: np.ndarray | None = None) -> Iterator[np.ndarray]:
-    """The start, and then others. `safer` is a direction in which values are known to fall.
+def nearby(start: np.ndarray, *safer: np.ndarray) -> Iterator[np.ndarray]:
+    """The start, and then others. `safer` are directions in which values are likely to fall.
 
     Costs and inverse temperatures make values finite when large, so these go ever further.
     """
     yield start
     signs = np.random.default_rng(0)
     for size in (0.5, 2.0, 8.0, 32.0, 128.0):
-        if safer is not None:
-            yield start + 2 * size * safer
+        yield from (start + 2 * size * direction for direction in safer)
         if start.any():
             yield start * (1 + 2 * size)
         yield start - size

@@ -102,4 +102,8 @@ class LinearReward:
         columns = self.used.reshape(-1, init.size).astype(float)
         typical = np.abs(columns).sum(0) / np.maximum(np.count_nonzero(columns, axis=0), 1)
         safer = -np.sign(columns.sum(0)) * fetched(self.options.temperature).mean()
-        return map(self.vectors, nearby(init, safer / np.where(typical, typical, 1)))
+        safer /= np.where(typical, typical, 1)
+        # A feature of both signs is a gain somewhere, whatever its weight, so it is first left out.
+        pure = (columns.min(0) >= 0) | (columns.max(0) <= 0)
+        directions = [safer * pure, safer] if 0 < pure.sum() < len(pure) else [safer]
+        return map(self.vectors, nearby(init, *directions))

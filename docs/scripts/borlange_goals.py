@@ -10,17 +10,19 @@ import sys
 
 import numpy as np
 import pandas as pd
-from borlange import load
+from borlange import FEATURES, load
 
 import cia_jax as cia
 
-WEIGHTS = np.array([-2.494, -0.933, -0.411, -4.459])
+WEIGHTS = dict(zip(FEATURES, [-2.494, -0.933, -0.411, -4.459], strict=True))
 SHARES = (0.25, 0.5, 0.75)
 
 
 def padded_trips(demos):
     """The links of each trip, padded with −1, and its destination."""
     rows = pd.DataFrame({"trip": demos.episode, "step": demos.step, "link": demos.state})
+    ends = rows.assign(step=demos.step + (demos.action >= 0), link=demos.stop)[demos.stop >= 0]
+    rows = pd.concat([rows[demos.action >= 0], ends])
     links = rows.pivot(index="trip", columns="step", values="link").fillna(-1).to_numpy(int)
     return links, pd.Series(demos.task).groupby(demos.episode).first().to_numpy()
 
@@ -35,10 +37,8 @@ def chance_in_top(scores, truth, top):
 
 def rates(folder, group=229):
     """How often the destination is first, and in the top five, after each share of the turns."""
-    mdp, features, terminal_value, demos = load(folder)
-    plan = cia.solve(
-        mdp.replace(reward=features @ WEIGHTS), discount=1, terminal_value=terminal_value
-    )
+    batch, demos = load(folder)
+    plan = cia.solve(batch.weighted(WEIGHTS), discount=1)
     links, truth = padded_trips(demos)
     turns_seen = np.outer((links >= 0).sum(1) - 1, SHARES).astype(int)
     scores = []

@@ -113,3 +113,27 @@ def test_types_that_cannot_be_fitted(run, choices, options, message):
     done, _ = fitted(run, SHOP, choices, options)
     assert done.status != 0 and message in done.err
     assert not Path("fit.csv").exists()
+
+
+def test_a_table_with_no_action_is_read_as_paths(run):
+    Path("links.csv").write_text("state,next_state,km\na,b,1\nb,c,1\na,c,1\nc,a,40\n")
+    paths = "episode,state,weight\n1,a,75\n1,c,75\n2,a,25\n2,b,25\n2,c,25\n"
+    Path("paths.csv").write_text(paths)
+    for options in "", "--pass-through":
+        done = run(f"fit links.csv paths.csv --out fit.csv {options}")
+        assert "read as paths: 2 trips" in done.out
+        assert pd.read_csv("fit.csv")["estimate"][0] == pytest.approx(-np.log(3), rel=1e-5)
+
+    Path("paths.csv").write_text(paths + "2,a,25\n2,c,25\n")
+    error = run("fit links.csv paths.csv").err
+    assert "paths.csv, row 6, column 'state': 'c'" in error and "--pass-through" in error
+    Path("paths.csv").write_text("episode,state,decision\n1,a,b\n1,b,c\n")
+    assert "no column 'action'" in run("fit links.csv paths.csv --features km").err
+
+
+def test_flows_name_the_demand_with_no_route(run):
+    Path("links.csv").write_text("state,next_state\na,b\nb,a\n")
+    Path("demand.csv").write_text("origin,destination,trips\na,b,7\nb,a,5\n")
+    done = run("flows links.csv demand.csv --close b,a")
+    assert done.status == 0 and "5 of 12 trips have no route" in done.err
+    assert "12 trips at temperature 1; 5 have no route" in done.out

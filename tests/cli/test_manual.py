@@ -38,6 +38,12 @@ def test_the_examples_do_what_the_page_says(tmp_path):
     assert types["fare of type 0"] < 3 * types["fare of type 1"] < 0
     assert types["share of type 1"] == pytest.approx(1 / 3, abs=1e-3)
 
+    share = 1 / (1 + np.exp(-1))
+    flows, closed = (pd.read_csv(tmp_path / f"{name}.csv") for name in ("flows", "closed"))
+    assert list(flows) == ["state", "action", "next_state", "flow"]
+    np.testing.assert_allclose(flows["flow"] / 100, [share, share, 1 - share, 0], atol=1e-6)
+    np.testing.assert_allclose(closed["change"] / 100, [-share, -share, share, 0], atol=1e-6)
+
     for name in re.findall(r"--plot (\S+)", script):
         assert imread(tmp_path / name)[..., :3].std() > 0.05, name
 

@@ -236,3 +236,12 @@ def test_an_infinite_length_closes_an_edge():
     graph.edges[1, 2, 0]["length"] = np.inf
     model = cia.from_networkx(graph, goal=3, cost=None)
     assert shortest(model.weighted({"length": -1})) == [-500, -40.5, 0]
+
+
+def test_a_second_goal_is_as_good_as_both_at_once(save):
+    path = save("<FIRST THRU NODE> 3\n3 1 9 1 10\n3 2 9 1 1\n4 2 9 1 2\n5 1 9 1 3\n", "zones.tntp")
+    second, both = cia.read_tntp(path, goal=1).with_goal(2), cia.read_tntp(path).with_goal(1, 2)
+    chex.assert_trees_all_equal(second.mdp, both.mdp)
+    plan = cia.solve(second.mdp, temperature=0, discount=1)
+    assert plan.value.tolist() == [0, 0, -1, -2, -3]
+    np.testing.assert_allclose(second.mdp.initial, np.array([0, 0, 1, 1, 1]) / 3)

@@ -36,9 +36,9 @@ def test_values_divergence_and_underflow(x64):
     close(plan.value, expected(1))
     close(plan.policy.sum(-1), 1)
     assert (solve(0.5).status == cia.Status.NO_FINITE_SOLUTION).all()
-    # Past the range of exp(V), the general solver takes over.
+    # Past the range of exp(V), the factors are scaled by shortest paths.
     cold = solve(30)
-    assert (cold.iterations > 1).all() and cold.value.min() < -1500
+    assert (cold.iterations == 1).all() and cold.value.min() < -1500
     ahead = np.concatenate([np.asarray(cold.value)[:, NEIGHBOUR], LAST[..., None]], -1)
     close(cold.value, np.logaddexp.reduce(ahead - 30 * COST, -1))
 
@@ -142,7 +142,7 @@ def test_a_fixed_temperature_has_the_second_derivatives_of_a_traced_one(backup, 
     for scale in (1.1, 30):
         x = np.array([scale, 0.7, 0.3, 1.5, 1.2])
         *ours, iterations = fixed(x)
-        assert (iterations == 1).all() == (scale < 30)
+        assert (iterations == 1).all()
         np.testing.assert_allclose(ours, traced(x, 0.9)[:2], rtol=1e-8, atol=1e-8)
 
 

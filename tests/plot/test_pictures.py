@@ -129,3 +129,22 @@ def test_what_cannot_be_drawn_is_refused(batch):
         cia.plot.marginals(batch, GRIDWORLD)
     with pytest.raises(ValueError, match="read_tntp or from_networkx"):
         cia.plot.flows(batch, cia.LabelledMDP.of(batch.mdp))
+
+
+def test_assigned_flows_and_their_change_as_a_map_and_as_bars():
+    graph = nx.DiGraph([("a", "b"), ("b", "c"), ("a", "c")])
+    demand = {"origin": ["a"], "destination": ["c"], "trips": [100]}
+    share = 100 / (1 + np.e)
+    model = cia.from_networkx(graph)
+    before, after = (cia.assign(x, demand) for x in (model, model.without_link("a", "b")))
+    (ax,) = cia.plot.flows(before)
+    np.testing.assert_allclose(ax.collections[1].get_array(), [share, share, 100 - share], 1e-5)
+    ax = cia.plot.flow_change(before, after)
+    np.testing.assert_allclose(sorted(ax.collections[1].get_array()), [-share, -share, share], 1e-5)
+    assert texts(ax.get_legend().get_texts()) == ["closed"]
+
+    table = cia.read_transitions(before.links[::-1][["state", "next_state"]], goal="c")
+    ax = cia.plot.flow_change(cia.assign(table, demand), before)  # Another order, and no costs.
+    np.testing.assert_allclose(abs(ax.collections[1].get_array()), 50 - share, 1e-5)
+    (ax,) = cia.plot.flows(cia.assign(table, demand))
+    np.testing.assert_allclose([bar.get_width() for bar in ax.patches], 50, 1e-5)
