@@ -42,10 +42,8 @@ def run(flags: FitFlags) -> None:
         raise ValueError(f"{flags.choices} has no column 'episode' to say which rows share a type")
     request.describe(fitted=features)
     if are_paths:
-        trips, ending = (
-            table.labels("episode").labels,
-            "may pass" if flags.pass_through else "end at",
-        )
+        trips = table.labels("episode").labels
+        ending = "may pass" if flags.pass_through else "end at"
         terminal.facts(
             paths=f"{flags.choices} is read as paths: {len(trips):,} trips, which {ending} their"
             f" goals, {len(paths.goals):,} in all"
@@ -58,7 +56,7 @@ def run(flags: FitFlags) -> None:
     except ImpossibleChoiceError as error:
         row, reason = rows[error.row], error.reason.replace("pass_through", "--pass-through")
         if are_paths:
-            table.fail(row, "state", f"is followed by a step or a stop {reason}")
+            table.fail(row, "state", f"is followed by a move {reason}")
         state, action = (quoted(table.columns[key][row]) for key in ("state", "action"))
         place = table.place(row, "action")
         raise ValueError(f"{place}: state {state} takes action {action}, {reason}") from None

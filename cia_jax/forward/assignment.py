@@ -33,9 +33,9 @@ class _Ends:
     origin: np.ndarray
     destination: np.ndarray
 
-    def frame(self, rows: Any = slice(None), **columns: Any) -> pd.DataFrame:
-        ends = {name: self.model.states[getattr(self, name)[rows]] for name in _COLUMNS[:2]}
-        return pd.DataFrame(ends | {name: np.asarray(x)[rows] for name, x in columns.items()})
+    def frame(self, rows: np.ndarray, trips: Any) -> pd.DataFrame:
+        ends = (self.model.states[x[rows]] for x in (self.origin, self.destination))
+        return pd.DataFrame(dict(zip(_COLUMNS, (*ends, np.asarray(trips)[rows]), strict=True)))
 
 
 @record
@@ -72,7 +72,7 @@ class Flows:
     @property
     def unserved(self) -> pd.DataFrame:
         """`origin, destination, trips` for the demand that has no route, and so is on no link."""
-        return self.pairs.frame(_lost(self.value, self.trips), trips=self.trips)
+        return self.pairs.frame(_lost(self.value, self.trips), self.trips)
 
     def __repr__(self) -> str:
         if not checks.is_known(self) or np.ndim(self.trips) != 1:
@@ -121,10 +121,9 @@ def assign(
         plan_options["terminal_value"] = np.where(elsewhere, np.float32(-np.inf), np.float32(0))
     options = options_of(mdp, **plan_options)
     shapes = checks.batch_shapes(mdp, options)
-    if many := [
-        name for name in shapes.keys() - {"terminal", "exits", "terminal_value"} if shapes[name]
-    ]:
-        raise ValueError(f"{many[0]} has batch shape {shapes[many[0]]}: use jax.vmap over assign")
+    for name in shapes.keys() - {"terminal", "exits", "terminal_value"}:
+        if shapes[name]:
+            raise ValueError(f"{name} has batch shape {shapes[name]}: use jax.vmap over assign")
 
     dtype = options.temperature.dtype
     count = checks.checked("trips", count, checks.WEIGHT, {"row": len(member)}, dtype)
@@ -194,7 +193,7 @@ def _lost(value: Any, trips: Any) -> np.ndarray:
 
 def _warn_of_unserved(pairs: _Ends, value: Any, trips: Any) -> None:
     if (lost := _lost(value, trips)).any():
-        trips, (first, *_) = np.asarray(trips, float), pairs.frame(lost).itertuples()
+        trips, first = np.asarray(trips, float), next(pairs.frame(lost, trips).itertuples())
         warnings.warn(
             f"{trips[lost].sum():,.6g} of {trips.sum():,.10g} trips have no route, and are on no"
             f" link. `unserved` lists them, first from {quoted(first.origin)} to"

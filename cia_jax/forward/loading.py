@@ -111,9 +111,8 @@ def _from_plans(mdp: MDP, options: Options, trips: Trips, discounted: bool) -> L
         value = jnp.where(inside, jnp.where(served == -jnp.inf, served, value), sums.value)
         arrival = jnp.where(driven.converged, driven.status, NEVER_ARRIVES)
         status = jnp.where(plan.converged, arrival, plan.status).max()
-        return Load(
-            sums.state_action + visits.sum(0), value, jnp.maximum(sums.status, status)
-        ), None
+        flow = sums.state_action + visits.sum(0)
+        return Load(flow, value, jnp.maximum(sums.status, status)), None
 
     nothing = jnp.zeros((size, mdp.n_actions), trips.number.dtype), jnp.zeros_like(trips.number)
     firsts = jnp.arange(0, n_goals, width, dtype=jnp.int32)

@@ -57,15 +57,15 @@ class Counts(NamedTuple):
             worth = fetched(log_policy_at(plan, where["state"], None, task, where["action"]))
         else:
             q: Any = fetched(plan.q)
-            worth = (q[None] if "task" in self.where and not plan.batch_shape else q)[
-                ..., *self.where.values()
-            ]
-        self.require_possible(
-            (worth == -np.inf).reshape(-1, len(self.times)).all(0),
-            "which cannot be chosen: it is forbidden or leads nowhere, or the episode has ended"
-            + " (for trips that pass their goals, see pass_through)"
-            * (self.demos.stop is not None),
+            q = q[None] if "task" in self.where and not plan.batch_shape else q
+            worth = q[..., *self.where.values()]
+        why = "which cannot be chosen: it is forbidden or leads nowhere, or the episode has ended"
+        why += (
+            ""
+            if self.demos.stop is None
+            else " (for trips that pass their goals, see pass_through)"
         )
+        self.require_possible((worth == -np.inf).reshape(-1, len(self.times)).all(0), why)
 
 
 def counts_for(plan: Plan, demos: Demonstrations) -> Counts:

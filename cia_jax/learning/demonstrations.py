@@ -228,9 +228,8 @@ def with_stops(demos: Demonstrations, mdp: MDP) -> Demonstrations:
 def _stopping(demos: Demonstrations, action: int) -> Demonstrations:
     traced = is_traced(demos)
     xp: Any = jnp if traced else np
-    moves = {
-        name: x for name, x in (demos._leaves if traced else demos.columns).items() if x is not None
-    }
+    leaves = demos._leaves if traced else demos.columns
+    moves = {name: leaves[name] for name in demos.columns}
     state = moves.pop("stop")
     stops = moves | {"state": state, "action": xp.where(state == PADDING, PADDING, action)}
     if demos.step is not None:

@@ -224,10 +224,8 @@ class LabelledMDP:
         )
 
     def _masks(self, places: Iterable[Any]) -> np.ndarray:
-        """`[places, S]`, where a place is a label or a list of them. A tuple is one label."""
-        lists = [
-            list(x) if np.iterable(x) and not isinstance(x, str | tuple) else [x] for x in places
-        ]
+        """`[places, S]`, where a place is a label or a list of them."""
+        lists = [list(x) if _is_list(x) else [x] for x in places]
         if not (lists and all(lists)):
             raise ValueError("name at least one state")
         labels = [label for own in lists for label in own]
@@ -240,6 +238,11 @@ class LabelledMDP:
     @cached_property
     def _state_index(self) -> dict[str, int]:
         return _index(self.states, self.numbered)
+
+
+def _is_list(x: Any) -> bool:
+    """Whether this holds labels. A tuple or a frozen set can be a graph's node, and so is one."""
+    return np.iterable(x) and not isinstance(x, str | bytes | tuple | frozenset)
 
 
 def _index(labels: np.ndarray, numbered: bool) -> dict[str, int]:

@@ -1,8 +1,7 @@
 """Solving `x = M x + b` for many columns b on the host, where M is sparse and not negative.
 
 Roads and maps have sparse factors. A graph with hubs fills them in, but its paths are short, so
-sweeps converge quickly there. Neither method subtracts, except in a pivot, so each entry of x is
-accurate on its own scale.
+sweeps converge quickly there. With either method, each entry of x is accurate on its own scale.
 """
 
 import copy
@@ -20,8 +19,8 @@ from .host import remembering_last
 _MANY = 8
 _BLOCKS, _FIRST_SWEEPS, _MOST_SWEEPS = 8, 48, 100_000
 SWEEP_TOLERANCE = 1e-12
-# Once sums are known to converge, so many sweeps skip ahead along their slowest mode.
-_SKIPPING = 24
+# Skipping ahead can magnify the changes that do not follow the slowest mode, by at most so much.
+_MAGNIFICATION = 1e4
 # Weights in float32 that are meant to sum to 1 do so within this.
 _ROUNDING = 1e-6
 
@@ -89,20 +88,17 @@ class Inverse:
         self._solvers: dict[bool, Callable] = {}
         if not np.isfinite(entries).all():
             return
+        ones = self.paths
         for limit in (_FIRST_SWEEPS, pattern.patience) if pattern.patience else ():
-            self.paths, self.exists = _swept(
-                self._blocks(False), np.ones_like(self.paths), limit, 0
-            )
+            self.paths, ended = _swept(self._blocks(False), ones, limit, skip=False)
+            self.exists = ended and bool(np.isfinite(self.paths).all())
             if self.exists or limit == _MOST_SWEEPS or self.grows():
                 return
         # Raised by a rounding, so that a loop which loses nothing leaves no pivot of exactly 0.
         whole = ((1 + sparse_lu.EPS) * eye_array(pattern.size, format="csr") - self.matrix).tocsc()
         if (factors := sparse_lu.superlu(whole, pattern.bounds is not None)) is None:
             return
-        paths, on_diagonal = (
-            factors.solve(np.ones_like(self.paths)),
-            factors.perm_r == factors.perm_c,
-        )
+        paths, on_diagonal = factors.solve(ones), factors.perm_r == factors.perm_c
         # If there is no finite sum, M raises minus the negative part of this solution.
         if on_diagonal.all() and ((paths > 0) & (paths < np.inf)).all():
             self.exists, self.paths, self._factors = True, paths, factors
@@ -126,7 +122,7 @@ class Inverse:
         return False
 
     def solve(self, b: np.ndarray, transposed: bool = False) -> np.ndarray:
-        """x for `b [S, columns]`, which it may overwrite."""
+        """x for `b [S, columns]`, which it may overwrite. It is NaN if there is none."""
         if transposed not in self._solvers:
             self._solvers[transposed] = self._solver(transposed)
         return self._solvers[transposed](b)
@@ -134,8 +130,13 @@ class Inverse:
     def _solver(self, transposed: bool) -> Callable[[np.ndarray], np.ndarray]:
         factors, bounds = self._factors, self.pattern.bounds
         if factors is None:
-            blocks = self._blocks(transposed)
-            return lambda b: _swept(blocks, b)[0]
+            blocks, limit = self._blocks(transposed), 4 * _MOST_SWEEPS * self.exists
+
+            def by_sweeps(b: np.ndarray) -> np.ndarray:
+                x, ended = _swept(blocks, b, limit, skip=True)
+                return x if ended else np.nan * x
+
+            return by_sweeps
         by_levels = functools.cache(lambda: _substitution(factors, bounds, transposed))
 
         def solve(b: np.ndarray) -> np.ndarray:
@@ -163,11 +164,12 @@ def _split(matrix: Any, bounds: np.ndarray) -> _Blocks:
     return blocks
 
 
-def _swept(
-    blocks: _Blocks, b: np.ndarray, limit: int = 4 * _MOST_SWEEPS, skipping: int = _SKIPPING
-) -> tuple[np.ndarray, bool]:
-    """Gauss and Seidel's method, on the change in x, which rounding cannot keep from vanishing."""
-    change = np.zeros_like(b)
+def _swept(blocks: _Blocks, b: np.ndarray, limit: int, skip: bool) -> tuple[np.ndarray, bool]:
+    """Gauss and Seidel's method, on the change in x, which rounding cannot keep from vanishing.
+
+    It also says whether x stopped changing. Only a sum that is known to converge may `skip` ahead.
+    """
+    change, magnified = np.zeros_like(b), np.ones(b.shape[1])
     for rows, block in blocks:
         change[rows] = block @ change + b[rows]
     x, size = change.copy(), abs(change) + abs(b)
@@ -177,16 +179,18 @@ def _swept(
             for rows, block in blocks:
                 change[rows] = block @ change
             x += change
-        if sweeps < skipping:
+        if skip and sweeps < _FIRST_SWEEPS:
             # Aitken's extrapolation. The sum of all further changes stays the same at any rate.
             rate = np.einsum("sl,sl->l", before, change) / np.einsum("sl,sl->l", before, before)
             rate = np.fmin(np.fmax(rate, 0), 0.9)
+            rate *= magnified * (1 + rate) / (1 - rate) < _MAGNIFICATION
+            magnified *= (1 + rate) / (1 - rate)
             x += change * (rate / (1 - rate))
             change = (change - rate * before) / (1 - rate)
-        size += (last := abs(change))
+        size += (last := abs(change)) / magnified
         # The more sweeps this has taken, the more is still to come.
         if not (last > SWEEP_TOLERANCE / (1 + sweeps / 30) * size).any():
-            return x, bool(np.isfinite(x).all())
+            return x, True
     return x, False
 
 

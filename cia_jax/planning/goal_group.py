@@ -34,12 +34,8 @@ class Group:
     def __init__(
         self, equations: Equations, system: System, lanes: np.ndarray, needed: ByLane | None = None
     ) -> None:
-        self.equations, self.system, self.inverse, self.lanes = (
-            equations,
-            system,
-            system.inverse,
-            lanes,
-        )
+        self.equations, self.system, self.lanes = equations, system, lanes
+        self.inverse = system.inverse
         self._remembered: dict[str, tuple[list, Any]] = {}
         self.shape = equations.pattern.size, len(lanes)
         self.needed: Any = None
@@ -84,11 +80,10 @@ class Group:
         """The transpose of `picked`."""
         if self.needed is None:
             return np.ascontiguousarray(values)
-        return (
-            np.bincount(self.needed, values, self.z.size)
-            .astype(float, copy=False)
-            .reshape(self.shape)
-        )
+        table = np.bincount(self.needed, values, self.z.size)
+        return table.astype(float, copy=False).reshape(
+            self.shape
+        )  # With no entry, it has integers.
 
     def solve(self, b: np.ndarray, judge: bool = False) -> np.ndarray:
         """The x that is `M x + b`, and b itself at each lane's goals. It overwrites `b`."""
@@ -172,11 +167,8 @@ class Group:
 
     def log_z(self) -> np.ndarray:
         """`log z` where it is needed."""
-        row, column = (
-            (np.s_[:, None], np.s_[:])
-            if self.needed is None
-            else np.divmod(self.needed, len(self.lanes))
-        )
+        whole = np.s_[:, None], np.s_[:]
+        row, column = whole if self.needed is None else np.divmod(self.needed, len(self.lanes))
         log = np.log(self.picked(self.z))
         log += self.peak[column]
         if self.system.potential is not None:

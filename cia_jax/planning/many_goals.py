@@ -52,9 +52,8 @@ def applies(mdp: MDP, options: Options, storage: Storage) -> bool:
 
 def solve(problem: Problem) -> Solution:
     """On the host if that can be vouched for in every lane, and in general if not."""
-    values = jnp.zeros(
-        (problem.n_lanes, problem.storage.n_states), problem.options.temperature.dtype
-    )
+    shape = problem.n_lanes, problem.storage.n_states
+    values = jnp.zeros(shape, problem.options.temperature.dtype)
     count = jnp.zeros(len(values), jnp.int32)
     offset, relative, status, error = on_host(
         functools.partial(shared_factors.all_values, len(values)),

@@ -135,9 +135,7 @@ def options_of(
         undiscounted=least_exit == 0,
         linear_solver=_linear_solver(mdp, least_exit),
         linear_in_z=linear,
-        warm=linear
-        and checks.is_known(temperature)
-        and bool(np.min(temperature, initial=1) > 1e-30),
+        warm=linear and _is_warm(temperature),
     )
     if 0 in (shape := batch_shape(mdp, options)):
         raise ValueError(f"the batch is empty: its shape is {shape}")
@@ -199,6 +197,10 @@ def _linear_solver(mdp: MDP, least_exit: float) -> str:
     if mdp.n_states <= (_DENSE_STATES_IF_PATIENT if patient else _DENSE_STATES):
         return "dense"
     return "sparse" if patient else "iterative"
+
+
+def _is_warm(temperature: Any) -> bool:
+    return checks.is_known(temperature) and bool(np.min(temperature, initial=1) > 1e-30)
 
 
 def _require_model(mdp: Any) -> None:

@@ -69,9 +69,8 @@ class Routes(NamedTuple):
 
     def states_of(self, state: Array, action: Array) -> Array:
         """`[1 + K, R]`: each state, and then where its action can lead."""
-        return jnp.concatenate(
-            [state[None], self.links.head[self.problem.storage.sources(state, action)]]
-        )
+        link = self.problem.storage.sources(state, action)
+        return jnp.concatenate([state[None], self.links.head[link]])
 
     def log_policy(
         self, lane: Array, state: Array, action: Array, high: Array, low: Array

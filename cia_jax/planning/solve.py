@@ -77,9 +77,8 @@ def solve(
     )
     # Goals that share a factorisation need no table of actions, and others are taken in groups.
     shared = many_goals.applies(mdp, options, mdp.storage)
-    require_room(
-        mdp, options, 8 * mdp.n_states if shared else working_numbers(mdp, options), "a plan"
-    )
+    each = 8 * mdp.n_states if shared else working_numbers(mdp, options)
+    require_room(mdp, options, each, "a plan")
     plan = plan_of(mdp, options)
     if throw and not is_traced((mdp, options)):
         raise_on_failure(mdp, options, plan.status, plan.error_bound)

@@ -122,3 +122,15 @@ def test_sweeps_and_levels_are_accurate_on_each_entrys_own_scale(size, reach, sw
     assert inverse.exists and not inverse.grows() and (x > 0).mean() > 0.9
     np.testing.assert_allclose((matrix.T if transposed else matrix) @ x + b, x, rtol=1e-10)
     assert pattern.inverse(4 * entries).grows()
+
+
+def test_skipping_ahead_spares_a_long_faint_chain():
+    """The chain's changes move along it, and never follow the slow mode of the rest."""
+    rng, size, chain = np.random.default_rng(2), 2500, np.arange(2500, 2560)
+    tail = np.r_[np.arange(size).repeat(6), chain]
+    head = np.r_[rng.integers(size, size=6 * size), 0, chain[:-1]]
+    pattern = many_columns.Pattern(tail, head, size + len(chain), 1)
+    entries = np.where(pattern.tail < size, 0.97 / 6, 0.01)
+    x = pattern.inverse(entries).solve(np.eye(pattern.size, 1))
+    assert pattern.patience > 0
+    np.testing.assert_allclose(x[chain, 0], x[0] * 0.01 ** np.arange(1, 61), rtol=1e-9)
