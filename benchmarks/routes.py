@@ -1,13 +1,15 @@
-"""Route choice on real networks, against SciPy. These need CIA_JAX_DATA.
+"""Route choice against SciPy. All but the town need CIA_JAX_DATA.
 
 Both sides of a fit start from the same weights, and end with standard errors. Files are read, and
 each side's tables are made, before the clock starts.
 """
 
+import itertools
 import os
 import warnings
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import scipy.optimize
@@ -143,24 +145,65 @@ def row_products(a, b, tail, head):
 
 
 def chicago():
-    """All of Chicago Sketch's demand, from a frame of labels to the flow on each link."""
     model = cia.read_tntp(data("networks/ChicagoSketch_net.tntp"), cost=None)
     demand = cia.read_demand(data("networks/ChicagoSketch_trips.tntp"), model)
-    weights, network = {"free_flow_time": -1.0, "link_constant": -1.0}, model.layout
-    links, size = (network.tail, network.head), len(model.states)
-    time = model.features["free_flow_time"][network.tail, network.action]
+    return loading(model, demand, {"free_flow_time": -1.0, "link_constant": -1.0})
+
+
+def town(size):
+    """A grid of about so many junctions that lacks a tenth of its streets, and 100 to 200 goals."""
+    rng, side = np.random.default_rng(size), round(size**0.5)
+    head = cia.Grid.open(side, side + 1).neighbours()
+    tail = np.indices(head.shape)[0]
+    kept = (head != tail) & ((rng.random(head.shape) > 0.2) | (np.arange(4) % 2 == 0))
+    columns = {"km": rng.uniform(0.5, 1.5, kept.sum()), "lights": rng.random(kept.sum()) < 0.3}
+    links = pd.DataFrame({"state": tail[kept], "next_state": head[kept], **columns})
+    goals = rng.choice(len(head), rng.integers(100, 200), replace=False)
+    return cia.read_transitions(links.assign(constant=1)), goals, rng
+
+
+TOWN_WEIGHTS = {"km": -1.0, "lights": -0.3, "constant": -0.5}
+
+
+def town_flows(size):
+    model, goals, rng = town(size)
+    origin = rng.integers(len(model.states), size=50 * len(goals))
+    demand = {"origin": origin, "destination": goals.repeat(50), "trips": rng.random(len(origin))}
+    return loading(model, pd.DataFrame(demand), TOWN_WEIGHTS)
+
+
+def town_fit(size):
+    model, goals, _ = town(size)
+    batch = model.with_tasks(goals)
+    plan = cia.solve(batch.weighted(TOWN_WEIGHTS), discount=1)
+    trips = cia.rollout(jax.random.key(0), plan, episodes=10, steps=8 * round(size**0.5))
+    assert trips.ended.all()
+    demos = cia.Demonstrations.from_rollout(trips)
+    return fit(batch, list(TOWN_WEIGHTS), demos, [-0.8] * 3, by_sparse_lu)
+
+
+def loading(model, demand, weights):
+    """From a frame of labels to the flow on each link."""
+    (tail, action, head), size = model.mdp.outcomes(), len(model.states)
+    features, index = model.stack(weights)[tail, action], pd.Index(model.states.astype(int))
+
+    steps = itertools.cycle([1, 1 + 1e-6])
 
     def ours():
-        return cia.assign(model, demand, weights).links["flow"].to_numpy()
+        # Equal weights would find their factors still in memory.
+        scale = next(steps)
+        scaled = {name: scale * weight for name, weight in weights.items()}
+        return cia.assign(model, demand, scaled).links["flow"].to_numpy()
 
     def theirs():
-        member, goals = pd.factorize(demand["destination"].to_numpy() - 1)
-        gains, own = np.exp(-time - 1), (goals, np.arange(len(goals)))
-        solve = by_sparse_lu(scipy.sparse.csr_array((gains, links), shape=(size, size)))
+        member, goals = pd.factorize(demand["destination"])
+        own = index.get_indexer(goals), np.arange(len(goals))
+        gains = np.exp(features @ list(weights.values()))
+        solve = by_sparse_lu(scipy.sparse.csr_array((gains, (tail, head)), shape=(size, size)))
         z = np.zeros((size, len(goals)), order="F")
         z[own] = 1
-        z, starts = solve(z), (demand["origin"].to_numpy() - 1, member)
+        z, starts = solve(z), (index.get_indexer(demand["origin"]), member)
         _, back = link_flows(solve, z, starts, demand["trips"].to_numpy(), own)
-        return gains * row_products(*map(np.ascontiguousarray, (back, z)), *links)
+        return gains * row_products(*map(np.ascontiguousarray, (back, z)), tail, head)
 
     return Workload([Side("cia_jax", ours), Side("SciPy", theirs)])

@@ -99,6 +99,8 @@ WORKLOADS = {
     "shanghai": Entry(routes.shanghai, **REAL_FIT | {"rounds": 3}),
     "wikispeedia": Entry(routes.wikispeedia, **REAL_FIT | {"rounds": 3}),
     "chicago": Entry(routes.chicago, **REAL_FIT | {"float64": False, "rounds": 5}),
+    "town-fit": Entry(routes.town_fit, (900, 20_000), float64=True, cpu_only=True, rounds=1),
+    "town-flows": Entry(routes.town_flows, (900, 50_000), cpu_only=True),
     "belief-filter": Entry(belief.states, SEVERAL_TABLES, rounds=2),
     "belief-smooth": Entry(partial(belief.states, smooth=True), SEVERAL_TABLES, rounds=2),
     "belief-update": Entry(belief.update, NO_TABLE, rounds=2),

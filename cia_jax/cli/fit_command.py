@@ -23,6 +23,10 @@ from .request import Request
 
 def run(flags: FitFlags) -> None:
     destinations.check(flags, flags.choices)
+    if flags.tasks == "subjects" and (flags.features or flags.paths):
+        raise ValueError(
+            "--tasks subjects estimates one temperature each, and no --features or --paths"
+        )
     table, are_paths = _read(flags)
     request = Request.of(flags, discount=1 if are_paths else None)
     features = _features(flags, request, are_paths)
@@ -34,8 +38,8 @@ def run(flags: FitFlags) -> None:
     else:
         choices = choices_in(table, request.model, request.horizon, flags.tasks == "goals")
         rows = np.arange(len(table.rows))
-    if flags.tasks == "subjects" and choices.tasks is None:
-        raise ValueError(f"{flags.choices} has no column 'task' to name the subjects")
+    if flags.tasks == "subjects" and (are_paths or choices.tasks is None):
+        raise ValueError(f"{flags.choices} needs columns 'action' and 'task', to name the subjects")
     if flags.pass_through and not are_paths:
         raise ValueError("--pass-through is for paths, which say where each trip stopped")
     if flags.types and "episode" not in table:
@@ -91,13 +95,17 @@ def _read(flags: FitFlags) -> tuple[Table, bool]:
     if flags.paths or headers.get("action", "") is None:
         return read(PATHS), True
     try:
-        return read(CHOICES), False
+        table = read(CHOICES)
     except MissingColumns as error:
         has_episodes = name_key(headers.get("episode") or "episode") in map(name_key, error.header)
         misnamed = "action" in headers or any(resembles(title, "action") for title in error.header)
         if error.missing != ["action"] or misnamed or not has_episodes:
             raise
-    return read(PATHS), True
+        return read(PATHS), True
+    if "episode" in table and (table.columns["action"] == "").any():
+        row = int((table.columns["action"] == "").argmax())
+        table.fail(row, "action", "is empty; if the table lists paths, add --paths")
+    return table, False
 
 
 def _features(flags: FitFlags, request: Request, are_paths: bool) -> list[str]:
@@ -107,10 +115,6 @@ def _features(flags: FitFlags, request: Request, are_paths: bool) -> list[str]:
         asked = [name for name in request.model.features if name not in request.weights]
     if not (asked or flags.learn_temperature):
         raise ValueError("say what to estimate: --features NAME,... or --learn-temperature")
-    if flags.tasks == "subjects" and (asked or are_paths):
-        raise ValueError(
-            "--tasks subjects estimates one temperature each, from choices, and no --features"
-        )
     if flags.types and (flags.learn_temperature or not asked):
         raise ValueError(
             "--types gives each type its own --features weights, at a fixed temperature"

@@ -33,12 +33,12 @@ def run(flags: FlowsFlags) -> None:
         try:
             before = flows = cia.assign(changed, demand, request.weights, **settings)
         except cia.ConvergenceError as error:
-            if (
-                error.status != cia.Status.NO_FINITE_SOLUTION
-                or "link_constant" not in model.features
-            ):
+            if not (str(error).startswith("no finite solution") and model.features):
                 raise
-            raise ValueError(f"{error} For that cost, try --weights link_constant=-1") from None
+            name = (
+                "link_constant" if "link_constant" in model.features else next(iter(model.features))
+            )
+            raise ValueError(f"{error} Give costs with --weights, as in {name}=-1") from None
         if flags.close:
             with warnings.catch_warnings(action="ignore"):  # Closures only add to the unserved.
                 before = cia.assign(model, demand, request.weights, **settings)

@@ -48,6 +48,8 @@ class Flows:
     """`[R]`: what one trip of each row of the demand is worth, its logsum; −inf with no route."""
     trips: Array
     """`[R]`: as in the demand."""
+    converged: Array
+    """False only under a transformation or `throw=False`. The flows are then NaN."""
     pairs: _Ends = static()
 
     @property
@@ -58,6 +60,7 @@ class Flows:
     @property
     def links(self) -> pd.DataFrame:
         """`state, action, next_state, flow` for each link, in the model's order."""
+        self._require_one()
         model, chance = self.model, np.asarray(self.model.mdp.probability).ravel()
         real = np.flatnonzero(model.mdp.is_edge_list | (chance > 0))
         state, action, next_state = (x[real] for x in model.mdp.outcomes())
@@ -72,11 +75,21 @@ class Flows:
     @property
     def unserved(self) -> pd.DataFrame:
         """`origin, destination, trips` for the demand that has no route, and so is on no link."""
+        self._require_one()
         return self.pairs.frame(_lost(self.value, self.trips), self.trips)
+
+    def _require_one(self) -> None:
+        if shape := np.shape(self.converged):
+            raise ValueError(
+                f"these flows have batch shape {shape}: pick one, as in"
+                " jax.tree.map(lambda x: x[0], flows)"
+            )
 
     def __repr__(self) -> str:
         if not checks.is_known(self) or np.ndim(self.trips) != 1:
             return f"Flows({len(self.pairs.origin):,} pairs)"
+        if not self.converged:
+            return "Flows(not converged)"
         trips, lost = np.asarray(self.trips, float), _lost(self.value, self.trips)
         return f"Flows({trips.sum():,.10g} trips, {trips[lost].sum():,.10g} with no route)"
 
@@ -106,15 +119,17 @@ def assign(
     _require_network(model)
     if "terminal_value" in plan_options:
         raise ValueError("terminal_value cannot be given: each trip ends at its own destination")
+    if not (weights is None or hasattr(weights, "items")):
+        raise ValueError("weights must name their features, as in dict(zip(fit.names, fit.params))")
     pairs, count = _read(model, demand)
     member, goals = pd.factorize(pairs.destination)
     batch = model.with_tasks(model.states[goals], pass_through=pass_through)
-    weights = {name: _with_stop(weight, batch) for name, weight in (weights or {}).items()}
+    weights = {} if weights is None else {name: _with_stop(x, batch) for name, x in weights.items()}
     mdp = dataclasses.replace(batch.weighted(weights), can_rest=False, given_initial=None)
 
-    horizon, discount = plan_options.get("horizon"), plan_options.get("discount")
-    if horizon is None and discount is None:
-        plan_options["discount"] = discount = 1
+    horizon = plan_options.get("horizon")
+    if horizon is None and plan_options.get("discount") is None:
+        plan_options["discount"] = 1
     if horizon is not None or endings.ended(model.mdp).any():
         # To stop anywhere else is not to arrive.
         elsewhere = np.arange(mdp.n_states) != goals[:, None]
@@ -128,22 +143,22 @@ def assign(
     dtype = options.temperature.dtype
     count = checks.checked("trips", count, checks.WEIGHT, {"row": len(member)}, dtype)
     trips = Trips._make(checks.on_device((member.astype(np.int32), pairs.origin, count)))
-    discounted = horizon is None and not (checks.is_known(discount) and discount == 1)
-    found = load(mdp, options, trips, discounted)
+    found = load(mdp, options, trips)
     if is_traced(found):
         jax.debug.callback(functools.partial(_warn_of_unserved, pairs), found.value, count)
     else:
         if throw and int(found.status) == NEVER_ARRIVES:
             raise ConvergenceError(
-                f"at discount {discount:g}, travellers far from their destination would rather"
-                " wander for ever than go there. Use a discount nearer 1, or a horizon",
+                "trips that have a route would not arrive. Under a discount they may rather wander"
+                " for ever: use one nearer 1, or a horizon. With uncertain moves, the exact backup"
+                " and a positive risk may gamble on a dead end",
                 Status.NO_FINITE_SOLUTION,
             )
         if throw:
             raise_on_failure(mdp, options, found.status)
         _warn_of_unserved(pairs, found.value, count)
     flow = found.state_action[:, :-1] if pass_through else found.state_action
-    return Flows(flow, found.value, count, pairs)
+    return Flows(flow, found.value, count, found.status == Status.CONVERGED, pairs)
 
 
 def _require_network(model: Any) -> None:

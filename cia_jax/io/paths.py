@@ -1,6 +1,7 @@
 """Demonstrations from a table with one row for each state that a trip visited."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 
 from ..learning.demonstrations import Demonstrations
 from ..model.labelled import LabelledMDP
+from ..model.memory import require_memory
 from ..model.names import canonical, listed, quoted
 from ..numerics import graphs
 from .choices import actions_in, steps_in
@@ -16,8 +18,8 @@ from .table import Table
 
 PATHS = Schema(
     required=("episode", "state"),
-    optional=("action", "step", "task", "weight"),
-    labels=("episode", "state", "action", "task"),
+    optional=("action", "next_state", "step", "task", "weight"),
+    labels=("episode", "state", "action", "next_state", "task"),
 )
 
 
@@ -36,7 +38,7 @@ def read_paths(
     decimal: str | None = None,
     encoding: str = "utf-8",
 ) -> Paths:
-    """Read `episode, state` in travel order, and if present `action, step, task, weight`.
+    """Read `episode, state` in travel order, and any of `action, next_state, step, task, weight`.
 
     Each move from one state to the next is a choice, and a trip's goal is its last state, unless
     `task` names another. The result suits both meanings of a goal: see `model.with_tasks`.
@@ -50,12 +52,15 @@ def read_paths(
 
 
 def paths_in(table: Table, model: LabelledMDP) -> tuple[Paths, np.ndarray]:
-    """The paths, and the table's row for each of their moves, and then for each stop."""
+    """The paths, and the table's row for each of their moves, and then for each choice to stop."""
     table, order = _in_travel_order(table)
     episode, state = table.labels("episode").codes, table.states("state", model)
     first, last = np.r_[True, np.diff(episode) != 0], np.r_[np.diff(episode) != 0, True]
     if last.all():
         raise ValueError(f"{table.name}: every episode has one row, so no trip moves")
+    table.require(
+        first | last | ~model.zones[state], "state", "is a zone, which no trip may pass through"
+    )
     start, moves = np.flatnonzero(first)[episode], np.flatnonzero(~last)
     if "task" in table:
         task, goals = table.labels("task")
@@ -63,39 +68,72 @@ def paths_in(table: Table, model: LabelledMDP) -> tuple[Paths, np.ndarray]:
     else:
         task, ends = pd.factorize(state[last][episode])
         goals = model.states[ends]
-    weight = table.amounts("weight") if "weight" in table else None
-    if weight is not None:
+    if "action" in table:
+        _require_no_move(table.select(last), state[last], model)
+    action, stop = np.full(len(state), -1), np.full(len(state), -1)
+    action[moves] = _explained(table, model, state, moves)
+    stop[np.flatnonzero(last) - ~first[last]] = state[last]
+
+    # A trip that never moves keeps its one row, as padding.
+    rows, weight = np.flatnonzero(~last | first), None
+    if "weight" in table:
+        weight = table.amounts("weight")
         table.require(
             weight == weight[start], "weight", "differs from that of the trip's first row"
         )
-
-    action, stop = np.full(len(state), -1), np.full(len(state), -1)
-    action[moves] = _explained(table, model, state, moves)
-    # A trip that never moves keeps its one row, as padding. In a zone, no trip chooses to stop.
-    kept = np.flatnonzero(~last | first)
-    stop[np.flatnonzero(last) - ~first[last]] = np.where(model.zones[state[last]], -1, state[last])
+    if weight is not None and (weight == weight.round()).all():
+        # Errors, bootstraps and mixtures must take so many trips for as many travellers.
+        require_memory(
+            200 * weight[rows].sum(), f"the {weight[first].sum():,.0f} trips of {table.name}"
+        )
+        trips = np.arange(first.sum()).repeat(weight[first].astype(int))
+        places, own = graphs.spans(np.r_[np.flatnonzero(first[rows]), len(rows)], trips)
+        rows, weight = rows[places], None
+    else:
+        own = episode[rows]
     demonstrations = Demonstrations(
-        state[kept],
-        action[kept],
-        episode=episode[kept],
-        step=kept - start[kept],
-        task=task[kept],
-        weight=None if weight is None else weight[kept],
-        stop=stop[kept],
+        state[rows],
+        action[rows],
+        episode=own,
+        step=rows - start[rows],
+        task=task[rows],
+        weight=None if weight is None else weight[rows],
+        stop=stop[rows],
     )
-    stops = np.flatnonzero(last)[~model.zones[state[last]]]
-    return Paths(demonstrations, goals), order[np.r_[kept, stops]]
+    stopping = rows[(stop[rows] >= 0) & ~model.zones[stop[rows]]]
+    return Paths(demonstrations, goals), order[np.r_[rows, stopping]]
 
 
 def _in_travel_order(table: Table) -> tuple[Table, np.ndarray]:
-    """With each episode's rows together, by step if there is one, and which rows those were."""
+    """With each episode's states together, by step if there is one, and which rows those were."""
     episode, step = table.labels("episode").codes, steps_in(table, None)
     order = np.argsort(episode, kind="stable") if step is None else np.lexsort((step, episode))
-    table = table.select(order)
+    last = np.r_[np.diff(episode[order]) != 0, True]
     if step is not None:
-        apart = (np.diff(episode[order]) != 0) | (np.diff(step[order]) != 0)
-        table.require(np.r_[True, apart], "step", "comes twice in this episode")
-    return table, order
+        apart = np.r_[True, last[:-1] | (np.diff(step[order]) != 0)]
+        table.select(order).require(apart, "step", "comes twice in this episode")
+    if "next_state" not in table:
+        return table.select(order), order
+    # The state after a trip's last row gets a row of its own.
+    copies = 1 + (last & _filled(table.columns["next_state"][order]))
+    order, added = order.repeat(copies), np.cumsum(copies)[copies > 1] - 1
+    table = table.select(order)
+    columns = table.columns | {
+        key: table.columns[key].astype(object) for key in ("state", "action") if key in table
+    }
+    columns["state"][added] = columns["next_state"][added]
+    if "action" in table:
+        columns["action"][added] = ""
+    return replace(table, columns=columns), order
+
+
+def _require_no_move(last_rows: Table, state: np.ndarray, model: LabelledMDP) -> None:
+    """A word such as `end` may fill a trip's last row, but a real action would be lost."""
+    codes, labels = pd.factorize(last_rows.columns["action"], use_na_sentinel=False)
+    label = model.find_actions(labels)[codes, None]
+    moves = ((model.slots[state] == label) & (label >= 0)).any(1)
+    advice = "add a row for the state that it leads to, or leave the cell empty"
+    last_rows.require(~moves, "action", f"is a move from the trip's last row; {advice}")
 
 
 def _explained(

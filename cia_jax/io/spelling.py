@@ -14,7 +14,8 @@ from ..model.names import name_key
 # What people call a role, where the spelling gives no hint.
 _SYNONYMS = {
     "action": "a act choice command control decision direction input mode move option",
-    "weight": "count counts n nobs num number freq frequency times w wt",
+    "weight": "count counts n nobs num number freq frequency times trips w wt",
+    "step": "order seq sequence",
     "terminated": "done isdone terminal isterminal end ends ended",
     "probability": "p pr chance",
     "reward": "r payoff",

@@ -17,12 +17,13 @@ from ..planning.routed import suits_fits
 from ..planning.solution import ConvergenceError, Status
 from .coordinates import Coordinates
 from .counts import Counts, counts_for
-from .demonstrations import Demonstrations, with_stops
+from .demonstrations import Demonstrations
 from .estimand import Estimand, narrowest, traced
 from .likelihood import scored
 from .objective import DIRECTIONS, Objective, Point
 from .parameters import Parameters, require_known
 from .sample import Clustered, Sample
+from .stops import with_stops
 
 # With more outcomes than this over all steps, a dozen gradients take as long as a compilation.
 _LARGE_WORK = 2 * 10**7
@@ -54,7 +55,9 @@ class ChoiceEstimand(Estimand):
         require_known(demos)
         size, dtype = parameters.size, parameters.dtype
         program, plan = traced(model, size, dtype)
-        demos = with_stops(demos, require_plan(plan).mdp)
+        stop_action = require_plan(plan).mdp.stop_action
+        if demos.stop is not None:
+            demos = with_stops(demos, _terminal(program, np.zeros(size, dtype)), stop_action)
         counts = counts_for(plan, demos).padded()
         if plan.batch_shape and demos.task is None:
             raise ValueError(
@@ -116,3 +119,8 @@ def _terms(model: Program, index: dict[str, Array], vector: Array) -> Array:
 @jax.jit
 def _plan(model: Program, vector: Array) -> Plan:
     return model(vector)
+
+
+@jax.jit
+def _terminal(model: Program, vector: Array) -> Array:
+    return model(vector).mdp.terminal

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +19,15 @@ class ImpossibleChoiceError(ValueError):
 
     row: int
     reason: str
+
+    @classmethod
+    def at(cls, row: int, demos: Demonstrations, reason: str) -> Self:
+        """For a row of the demonstrations."""
+        error = cls(
+            f"row {row} takes action {demos.action[row]} in state {demos.state[row]}, {reason}"
+        )
+        error.row, error.reason = row, reason
+        return error
 
 
 class Counts(NamedTuple):
@@ -42,12 +51,7 @@ class Counts(NamedTuple):
         """Raises `ValueError` at the first row whose choice is flagged in `[C]`."""
         if (impossible & (self.times > 0)).any():
             row = int(np.argmax(impossible[self.choice] & (self.demos.counted > 0)))
-            action, state = self.demos.action[row], self.demos.state[row]
-            error = ImpossibleChoiceError(
-                f"row {row} takes action {action} in state {state}, {why}"
-            )
-            error.row, error.reason = row, why
-            raise error
+            raise ImpossibleChoiceError.at(row, self.demos, why)
 
     def require_allowed(self, plan: Plan) -> None:
         """Raises `ValueError` at a choice that no member could make at any temperature."""

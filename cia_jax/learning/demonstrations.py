@@ -10,7 +10,6 @@ import numpy as np
 
 from ..forward.sampling import Episodes
 from ..model import checks
-from ..model.mdp import MDP
 from ..numerics.unstable import is_traced
 from .indices import LARGEST, PADDING, checked_indices
 
@@ -30,8 +29,8 @@ class Demonstrations:
         step: from 0. A plan with a horizon above 1 needs it.
         task: the member of the plan's one batch axis that made the choice: a goal or a subject.
         weight: a count. Weight 3 equals the row three times.
-        stop: on a trip's last row, the state in which it then ended, and otherwise −1. In a model
-            whose trips may pass through their goals, stopping there is one more choice.
+        stop: on a trip's last row, the state in which it then ended, and otherwise −1. That must
+            be its goal. Where trips may pass through their goals, to stop is one more choice.
     """
 
     state: Any
@@ -215,29 +214,6 @@ def as_demonstrations(demos: Any) -> Demonstrations:
             " stack of demonstrations"
         )
     return demos
-
-
-def with_stops(demos: Demonstrations, mdp: MDP) -> Demonstrations:
-    """With a further row for each trip's choice to stop, if the model has such a choice."""
-    if mdp.stop_action is None or demos.stop is None:
-        return demos
-    return (_stopping.__wrapped__ if is_traced(demos) else _stopping)(demos, mdp.stop_action)
-
-
-@functools.lru_cache(maxsize=2)
-def _stopping(demos: Demonstrations, action: int) -> Demonstrations:
-    traced = is_traced(demos)
-    xp: Any = jnp if traced else np
-    leaves = demos._leaves if traced else demos.columns
-    moves = {name: leaves[name] for name in demos.columns}
-    state = moves.pop("stop")
-    stops = moves | {"state": state, "action": xp.where(state == PADDING, PADDING, action)}
-    if demos.step is not None:
-        stops["step"] = demos.step + (demos.action != PADDING)
-    rows = slice(None) if traced else state != PADDING
-    return Demonstrations(
-        **{name: xp.concatenate([moves[name], stops[name][rows]]) for name in moves}
-    )
 
 
 def _frozen(x: np.ndarray) -> np.ndarray:

@@ -20,8 +20,9 @@ from ..planning.plan import Plan, log_policy_at, require_plan
 from ..planning.routed import Routes
 from ..planning.solution import RUNNING
 from .counts import Counts, counts_for
-from .demonstrations import Demonstrations, as_demonstrations, with_stops
+from .demonstrations import Demonstrations, as_demonstrations
 from .indices import checked_indices, screened, sizes_for
+from .stops import with_stops
 
 
 def log_prob(
@@ -53,7 +54,7 @@ def log_likelihood(plan: Plan, demos: Demonstrations | Episodes) -> Array:
 
     `task` indexes the plan's one batch axis. Without it, a batch of plans gives one total each.
     """
-    demos = with_stops(as_demonstrations(demos), require_plan(plan).mdp)
+    demos = _whole(require_plan(plan), demos)
     if is_traced(demos):
         return _total(plan, _checked(plan, demos), demos.weight)
     counts = _counted(plan, demos)
@@ -72,7 +73,7 @@ def episode_log_likelihood(
         episodes: N, which must be given if the labels are traced, as in an argument of `jit`.
             Places that no episode needs hold 0, and if there are too few, all are NaN.
     """
-    table = with_stops(as_demonstrations(demos), require_plan(plan).mdp)
+    table = _whole(require_plan(plan), demos)
     if table.episode is None:
         raise ValueError("the demonstrations need an episode column, to say which rows go together")
     if isinstance(demos, Episodes):
@@ -115,6 +116,10 @@ def episode_totals(terms: Array, weight: Any, rank: Array, n_episodes: int) -> A
     """`[..., N]` from each row's log-probability `[..., R]`, its weight, and its episode's rank."""
     rows = jnp.moveaxis(everywhere(_weighted(terms, weight)), -1, 0)
     return jnp.moveaxis(jax.ops.segment_sum(rows, rank, n_episodes), 0, -1)
+
+
+def _whole(plan: Plan, demos: Demonstrations | Episodes) -> Demonstrations:
+    return with_stops(as_demonstrations(demos), plan.mdp.terminal, plan.mdp.stop_action)
 
 
 def _checked(plan: Plan, demos: Demonstrations) -> dict[str, Any]:

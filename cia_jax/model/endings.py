@@ -17,7 +17,8 @@ def ending_in(mdp: MDP, goal: np.ndarray, stops: np.ndarray, zones: np.ndarray) 
     then have the same rewards, and so can share a factorisation.
     """
     if mdp.exits is not None or mdp.stop_action is not None or zones.any():
-        exits = goal | (ended(mdp) if mdp.exits is None else np.asarray(mdp.exits))
+        exits = _ended_by_outcomes(mdp) if mdp.exits is None else np.asarray(mdp.exits)
+        exits = exits | stops if stops.any() else exits
         terminated = mdp.terminated
         if zones.any():
             entering = zones[mdp.outcomes()[2]]
@@ -29,7 +30,11 @@ def ending_in(mdp: MDP, goal: np.ndarray, stops: np.ndarray, zones: np.ndarray) 
 
 def ended(mdp: MDP) -> np.ndarray:
     """`[S]`: the states at which the model itself can end an episode."""
-    result = np.asarray(mdp.terminal).reshape(-1, mdp.n_states).any(0)
+    return np.asarray(mdp.terminal).reshape(-1, mdp.n_states).any(0) | _ended_by_outcomes(mdp)
+
+
+def _ended_by_outcomes(mdp: MDP) -> np.ndarray:
+    result = np.zeros(mdp.n_states, bool)
     if mdp.terminated is not None:
         _, action, next_state = mdp.outcomes()
         ends = _in_any(mdp, mdp.terminated) & _in_any(mdp, mdp.probability)

@@ -128,7 +128,14 @@ class LabelledMDP:
             name = self.feature_name(name)
             of_outcomes = name in self.outcome_features
             target = "outcome_reward" if of_outcomes else "reward"
-            term = weight * (self.outcome_features if of_outcomes else self.features)[name]
+            feature = (self.outcome_features if of_outcomes else self.features)[name]
+            sizes = zip(np.shape(weight)[::-1], feature.shape[::-1], strict=False)
+            if any(1 not in (given, own) and given != own for given, own in sizes):
+                raise ValueError(
+                    f"the weight of {quoted(name)} has shape {np.shape(weight)}, but must be a"
+                    f" number, or broadcast against the feature's {feature.shape}"
+                )
+            term = weight * feature
             so_far = rewards.get(target, getattr(self.mdp, target))
             if isinstance(term, np.ndarray) and so_far is not None and not is_traced(so_far):
                 so_far = np.asarray(so_far)  # Added on the host, where nothing has to compile.

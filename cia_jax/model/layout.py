@@ -42,7 +42,7 @@ class Layout:
     """`[A, S]`: each pair's place among the blocks' rows. None with one block."""
     predecessors: Predecessors
     rows: Array | None = None
-    """`[3, E]`: an edge list's state, action and next state, as they were given."""
+    """`[2, E]`: an edge list's `action · S + state` and next state, in the order given."""
 
 
 def from_table(next_state: np.ndarray) -> Layout:
@@ -69,7 +69,7 @@ def from_edges(pair: np.ndarray, next_state: np.ndarray, n_states: int, n_action
     incoming, order = _group(next_state, n_states)
     slots = [np.where(block == PADDING, block, slot_of_edge[block]) for block in incoming]
     predecessors = Predecessors(slots, [pair[block] for block in incoming], order)
-    rows: Any = np.array([pair % n_states, pair // n_states, next_state], np.int32)
+    rows: Any = np.array([pair, next_state], np.int32)
     return on_device(Layout(blocks, edge, owner, place, predecessors, rows))
 
 

@@ -44,7 +44,7 @@ class MDP:
     action_prior: Array | None = batched(checks.WEIGHT, 2)
     terminal: Array = batched(checks.FLAG, 1)
     exits: Array | None = batched(checks.FLAG, 1)
-    """If given, a terminated outcome is impossible unless it leads to one of these states."""
+    """If given, a terminated outcome is impossible unless it leads here or to a terminal state."""
     given_initial: Array | None = batched(checks.WEIGHT, 1)
     layout: Layout | None
     n_states: int = static()

@@ -43,7 +43,8 @@ class Sparse(Storage):
 
     def listed(self, xp: Any = jnp) -> tuple[Any, Any, Any]:
         if self.layout.rows is not None:
-            return tuple(xp.asarray(self.layout.rows))
+            pair, next_state = xp.asarray(self.layout.rows)
+            return pair % self.n_states, pair // self.n_states, next_state
         return *super().listed(xp)[:2], xp.asarray(self.layout.next_state[0]).T.ravel()
 
     def sources(self, state: Array, action: Array) -> Array:

@@ -71,7 +71,7 @@ class Links(NamedTuple):
             temperature=options.temperature[: 1 if problem.one_temperature else None, None],
             terminal=mdp.terminal,
             terminal_value=options.terminal_value,
-            exits=mdp.exits,
+            exits=None if mdp.exits is None else mdp.exits | mdp.terminal,
             linear=linear,
         )
 

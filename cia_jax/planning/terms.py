@@ -28,7 +28,9 @@ def terms_of(problem: Problem) -> Terms:
     if mdp.outcome_reward is not None:
         payoff = storage.per_outcome(mdp.outcome_reward)
     if mdp.exits is not None:
-        closed = storage.at_next_state(storage.per_state(jnp.where(mdp.exits, zero, -jnp.inf)))
+        closed = storage.at_next_state(
+            storage.per_state(jnp.where(mdp.exits | mdp.terminal, zero, -jnp.inf))
+        )
         payoff = added(payoff, where(dynamics.terminated, closed, 0))
     if payoff is not None:
         possible &= payoff > -jnp.inf

@@ -110,7 +110,6 @@ def test_the_seed_fixes_a_simulation(run):
         ("solve old.csv --horizon 1", "old.csv, row 1: no column 'state'"),
         ("simulate gridworld --temperatures 1,2", "takes one temperature"),
         ("simulate gamble --episodes 1000000000000", "would need"),
-        ("fit gridworld old.csv", "say what to estimate"),
         ("fit gridworld old.csv --features step --tasks subjects", "one temperature each"),
         ("fit gridworld absent.csv --learn-temperature", "absent.csv: No such file"),
     ],

@@ -127,6 +127,8 @@ def test_a_table_with_no_action_is_read_as_paths(run):
     Path("paths.csv").write_text(paths + "2,a,25\n2,c,25\n")
     error = run("fit links.csv paths.csv").err
     assert "paths.csv, row 6, column 'state': 'c'" in error and "--pass-through" in error
+    Path("paths.csv").write_text("episode,state,action\n1,a,b\n1,b,\n")
+    assert "add --paths" in run("fit links.csv paths.csv").err
     Path("paths.csv").write_text("episode,state,decision\n1,a,b\n1,b,c\n")
     assert "no column 'action'" in run("fit links.csv paths.csv --features km").err
 
@@ -137,3 +139,7 @@ def test_flows_name_the_demand_with_no_route(run):
     done = run("flows links.csv demand.csv --close b,a")
     assert done.status == 0 and "5 of 12 trips have no route" in done.err
     assert "12 trips at temperature 1; 5 have no route" in done.out
+
+
+def test_choices_need_something_to_estimate(run):
+    assert "say what to estimate" in fitted(run, SHOP, COUNTS, "")[0].err

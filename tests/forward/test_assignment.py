@@ -88,7 +88,7 @@ def test_under_jit_and_vmap_with_a_temperature_that_may_be_zero(model):
     load = jax.jit(lambda t: cia.assign(model, DEMAND, WEIGHTS, temperature=t))
     np.testing.assert_allclose(load(0.5).links["flow"], expected(2), rtol=1e-4, atol=1e-4)
     conserved(load(0.0))
-    assert np.isnan(load(9.0).state_action).all()
+    assert np.isnan(load(9.0).state_action).all() and repr(load(9.0)) == "Flows(not converged)"
     both = jax.vmap(lambda w: cia.assign(model, DEMAND, {"cost": w}).state_action)(
         -np.arange(1.0, 3)
     )
@@ -125,6 +125,45 @@ def test_the_warning_comes_under_a_derivative_too(model):
     assert 0 < slope < np.inf
 
 
+def from_o_to_d(links, **options):
+    rows = [(a, b, -cost) for (a, b), cost in links.items()]
+    model = cia.read_transitions(pd.DataFrame(rows, columns=["state", "next_state", "reward"]))
+    return cia.assign(model, {"origin": ["o"], "destination": ["d"], "trips": [100]}, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"horizon": 9}], ids=str)
+def test_at_temperature_zero_no_trip_takes_a_free_lap(options):
+    links = {"oj": 1, "jd": 1, "jz": 0, "zj": 0, "do": 1}
+    assert from_o_to_d(links, temperature=0, **options).links["flow"].tolist() == [
+        100,
+        100,
+        0,
+        0,
+        0,
+    ]
+
+
+def test_under_a_discount_a_loop_is_no_way_to_arrive():
+    flows = from_o_to_d(
+        {"od": 10, "om": 4, "md": 4, "ot": 0.1, "tu": 0.1, "ut": 0.1, "do": 1}, discount=0.9
+    )
+    worth = np.logaddexp(-10, -7.6)
+    direct = 100 * np.exp(-10 - worth)
+    np.testing.assert_allclose(flows.value, worth, rtol=1e-5)
+    np.testing.assert_allclose(
+        flows.links["flow"], [direct, *[100 - direct] * 2, 0, 0, 0, 0], atol=1e-3
+    )
+    with pytest.raises(cia.ConvergenceError, match="would not arrive"):
+        from_o_to_d({"od": 10, "ot": 0.1, "to": 0.1, "do": 1}, discount=0.9, temperature=0)
+
+
+def test_trips_are_not_lost_to_a_gamble():
+    mdp = cia.MDP.from_edges([0, 0], [0, 0], [1, 2], [0.7, 0.3])
+    demand = {"origin": [0], "destination": [1], "trips": [100]}
+    with pytest.raises(cia.ConvergenceError, match="would not arrive"):
+        cia.assign(cia.LabelledMDP.of(mdp), demand, backup="exact")
+
+
 def test_a_trip_ends_only_at_its_own_destination():
     rows = [("a", "x", 1), ("a", "b", 0), ("b", "y", 1), ("b", "x", 1)]
     model = cia.read_transitions(pd.DataFrame(rows, columns=["state", "next_state", "terminated"]))
@@ -147,6 +186,8 @@ def test_bad_input_is_named(model):
         ((model.mdp, DEMAND), {}, "must be a LabelledMDP"),
         ((model.with_goal(3), DEMAND), {}, "already ends episodes at '3'"),
         ((model.with_tasks([3, 4]), DEMAND), {}, "model is a batch"),
+        ((model, DEMAND, np.ones(1)), {}, "weights must name their features"),
+        ((model, DEMAND, {"cost": COST}), {}, "the weight of 'cost' has shape"),
         ((model, "demand.csv"), {}, "see read_demand"),
         ((model, DEMAND.assign(origin="z")), {}, "origin 'z' is not one of the states"),
         ((model, DEMAND.assign(trips=-1)), {}, "trips at row 0 is -1"),
@@ -169,3 +210,15 @@ def test_chicago_conserves_its_trips(data):
         np.bincount(demand[end], demand["trips"], len(net)) for end in ("origin", "destination")
     )
     np.testing.assert_allclose(net, out - into, atol=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"horizon": 12}, {"discount": 0.97}], ids=str)
+def test_whole_plans_are_differentiated_too(x64, model, options):
+    def ours(x):
+        flows = cia.assign(model, DEMAND, {"cost": -x[0]}, temperature=x[1], **options)
+        return (flows.state_action**2).sum() + flows.value.sum()
+
+    x = np.array([1.1, 0.9])
+    slopes = [(ours(x + step) - ours(x - step)) / 2e-6 for step in 1e-6 * np.eye(2)]
+    np.testing.assert_allclose(jax.grad(ours)(x), slopes, rtol=1e-5)

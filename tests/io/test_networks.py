@@ -245,3 +245,9 @@ def test_a_second_goal_is_as_good_as_both_at_once(save):
     plan = cia.solve(second.mdp, temperature=0, discount=1)
     assert plan.value.tolist() == [0, 0, -1, -2, -3]
     np.testing.assert_allclose(second.mdp.initial, np.array([0, 0, 1, 1, 1]) / 3)
+
+
+def test_a_zone_is_open_to_whichever_states_are_terminal(save):
+    path = save("<FIRST THRU NODE> 3\n3 1 9 1 1\n3 2 9 1 4\n1 3 9 1 1\n", "zones.tntp")
+    mdp = cia.read_tntp(path, goal=1).mdp.replace(terminal=[False, True, False])
+    assert cia.solve(mdp, temperature=0, discount=1).value.tolist() == [-5, 0, -4]
