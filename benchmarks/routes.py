@@ -4,7 +4,6 @@ Both sides of a fit start from the same weights, and end with standard errors. F
 each side's tables are made, before the clock starts.
 """
 
-import itertools
 import os
 import warnings
 from pathlib import Path
@@ -87,7 +86,9 @@ def fit(batch, names, demos, start, solver):
 
 def by_sparse_lu(matrix):
     identity = scipy.sparse.eye_array(matrix.shape[0])
-    return scipy.sparse.linalg.splu((identity - matrix).tocsc(), "MMD_AT_PLUS_A").solve
+    # With its defaults, SuperLU takes several times as long on a large network.
+    settings = {"diag_pivot_thresh": 0, "relax": 1, "options": {"SymmetricMode": True}}
+    return scipy.sparse.linalg.splu((identity - matrix).tocsc(), "MMD_AT_PLUS_A", **settings).solve
 
 
 def by_sweeps(matrix):
@@ -187,18 +188,14 @@ def loading(model, demand, weights):
     (tail, action, head), size = model.mdp.outcomes(), len(model.states)
     features, index = model.stack(weights)[tail, action], pd.Index(model.states.astype(int))
 
-    steps = itertools.cycle([1, 1 + 1e-6])
-
-    def ours():
-        # Equal weights would find their factors still in memory.
-        scale = next(steps)
+    def ours(scale):
         scaled = {name: scale * weight for name, weight in weights.items()}
         return cia.assign(model, demand, scaled).links["flow"].to_numpy()
 
-    def theirs():
+    def theirs(scale):
         member, goals = pd.factorize(demand["destination"])
         own = index.get_indexer(goals), np.arange(len(goals))
-        gains = np.exp(features @ list(weights.values()))
+        gains = np.exp(scale * (features @ list(weights.values())))
         solve = by_sparse_lu(scipy.sparse.csr_array((gains, (tail, head)), shape=(size, size)))
         z = np.zeros((size, len(goals)), order="F")
         z[own] = 1
@@ -206,4 +203,6 @@ def loading(model, demand, weights):
         _, back = link_flows(solve, z, starts, demand["trips"].to_numpy(), own)
         return gains * row_products(*map(np.ascontiguousarray, (back, z)), tail, head)
 
-    return Workload([Side("cia_jax", ours), Side("SciPy", theirs)])
+    # Two sets of weights, since a repeat of one would find its factors still in memory.
+    sides = {"cia_jax": ours, "SciPy": theirs}
+    return Workload([Side(name, lambda run=run: [run(1), run(1.1)]) for name, run in sides.items()])
