@@ -141,8 +141,9 @@ def recursive_logit(links, columns, goals, starts, observed, arrive, start, solv
 
 
 def row_products(a, b, tail, head):
-    blocks = np.array_split(np.arange(len(tail)), 1 + len(tail) * a.shape[1] // 2**15)
-    return np.concatenate([np.einsum("el,el->e", a[tail[i]], b[head[i]]) for i in blocks])
+    size = max(1, 2**14 // a.shape[1])  # Rows that stay in the cache.
+    blocks = (slice(i, i + size) for i in range(0, len(tail), size))
+    return np.concatenate([np.vecdot(a.take(tail[i], 0), b.take(head[i], 0)) for i in blocks])
 
 
 def chicago():

@@ -123,7 +123,7 @@ def assign(
         raise ValueError("weights must name their features, as in dict(zip(fit.names, fit.params))")
     pairs, count = _read(model, demand)
     member, goals = pd.factorize(pairs.destination)
-    batch = model.with_tasks(model.states[goals], pass_through=pass_through)
+    batch = model.with_tasks(model.states[goals].tolist(), pass_through=pass_through)
     weights = {} if weights is None else {name: _with_stop(x, batch) for name, x in weights.items()}
     mdp = dataclasses.replace(batch.weighted(weights), can_rest=False, given_initial=None)
 
@@ -189,7 +189,7 @@ def _read(model: LabelledMDP, demand: Any) -> tuple[_Ends, Any]:
         codes, labels = pd.factorize(pd.Series(demand[name]), use_na_sentinel=False)
         if count.shape != codes.shape or not codes.size:
             raise ValueError(f"demand has {len(codes)} of {name}, and trips of shape {count.shape}")
-        if ((states := model.find_states(labels)) < 0).any():
+        if ((states := model.find_states(labels.tolist())) < 0).any():
             raise ValueError(f"{name} {quoted(labels[states.argmin()])} is not one of the states")
         ends.append(states.astype(np.int32)[codes])
     return _Ends(model, *ends), count

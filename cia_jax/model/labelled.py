@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -249,7 +250,7 @@ class LabelledMDP:
 
 def _is_list(x: Any) -> bool:
     """Whether this holds labels. A tuple or a frozen set can be a graph's node, and so is one."""
-    return np.iterable(x) and not isinstance(x, str | bytes | tuple | frozenset)
+    return not isinstance(x, str | bytes | tuple | frozenset | Number) and np.iterable(x)
 
 
 def _index(labels: np.ndarray, numbered: bool) -> dict[str, int]:

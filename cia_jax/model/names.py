@@ -9,6 +9,8 @@ _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
 def canonical(label: object) -> str:
     """The text by which labels are compared: equal for labels that look the same."""
+    if type(label) is int:  # The commonest label, for which the rest would take ten times as long.
+        return str(label)
     if isinstance(label, float) and label.is_integer():
         label = int(label)  # One missing value turns a data frame's integers into floats.
     if isinstance(label, tuple):

@@ -76,14 +76,14 @@ class Group:
         """The entries of a table that were asked for."""
         return x if self.needed is None else x.take(self.needed)
 
-    def spread(self, values: np.ndarray) -> np.ndarray:
-        """The transpose of `picked`."""
+    def spread(self, values: np.ndarray, onto: np.ndarray | None) -> np.ndarray:
+        """The transpose of `picked`, added to a table of one's own or to zeros."""
+        table = np.zeros(self.shape) if onto is None else np.ascontiguousarray(onto)
         if self.needed is None:
-            return np.ascontiguousarray(values)
-        table = np.bincount(self.needed, values, self.z.size)
-        return table.astype(float, copy=False).reshape(
-            self.shape
-        )  # With no entry, it has integers.
+            table += values
+        else:
+            np.add.at(table.ravel(), self.needed, values)
+        return table
 
     def solve(self, b: np.ndarray, judge: bool = False) -> np.ndarray:
         """The x that is `M x + b`, and b itself at each lane's goals. It overwrites `b`."""
@@ -133,7 +133,7 @@ class Group:
     def error(self) -> np.ndarray:
         """`[lanes]`: a bound on z's relative error, which grows with the steps that trips take."""
         steps = np.full(len(self.lanes), self.inverse.paths.sum())  # Visits to s are under G[s, s].
-        if not EPS * steps[0] < _TOLERANCE / 100:
+        if not EPS * steps[0] < _TOLERANCE / 2:
             steps = np.where(self.z > 0, self.inverse.solve(self.z.copy()) / self.z, 1).max(0)
         return EPS * steps + SWEEP_TOLERANCE
 

@@ -20,7 +20,7 @@ from .links import Links
 from .shared_factors import shared_factors
 
 # Rows are multiplied this many numbers at a time, so that they stay in the cache.
-_BLOCK = 2**15
+_BLOCK = 2**14
 # What a derivative is taken in: `Links.log_weight` or `Links.log_prize`.
 _WEIGHT = 0
 
@@ -135,10 +135,11 @@ class _Series:
 
         def solved(subset: frozenset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             """The adjoint's derivative: whole, at the sources, and times z across each link."""
-            b = group.spread(mass * self._inverse(subset))
-            for part, rest in _splits(subset, but_empty=True):
-                b += self._matrix(part).T @ adjoint[rest][0]
-            x = group.solve_transposed(b)
+            terms = [
+                self._matrix(part).T @ adjoint[rest][0] for part, rest in _splits(subset, True)
+            ]
+            carried = functools.reduce(np.add, terms) if terms else None
+            x = group.solve_transposed(group.spread(mass * self._inverse(subset), carried))
             at_sources, x[group.goals] = x[group.sources], 0  # No link leaves a lane's own goal.
             return x, at_sources, _across(pattern, x, group.z)
 
@@ -210,5 +211,5 @@ def _across(pattern: Pattern, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     tail, head, size = pattern.tail, pattern.head, max(1, _BLOCK // a.shape[1])
     result = np.empty(len(tail))
     for block in (slice(i, i + size) for i in range(0, len(tail), size)):
-        result[block] = np.einsum("el,el->e", a.take(tail[block], 0), b.take(head[block], 0))
+        result[block] = np.vecdot(a.take(tail[block], 0), b.take(head[block], 0))
     return result

@@ -19,7 +19,7 @@ from .links import Links
 from .solution import RUNNING, Status
 
 # Lanes are taken in groups of about this many numbers, so that memory does not grow with them.
-_GROUP_NUMBERS, _FEWEST_LANES = 2**20, 16
+_GROUP_NUMBERS, _FEWEST_LANES = 2**21, 32
 # Groups are kept for the derivatives that follow, if they take no more bytes than this.
 _MOST_KEPT = 2**30
 # A lane with more terminal states of its own than this is quicker with its own factors.
