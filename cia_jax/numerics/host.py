@@ -1,7 +1,10 @@
 """Calling NumPy and SciPy from inside a traced program."""
 
 import functools
-from collections.abc import Callable
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +15,8 @@ from jax import Array, lax
 from .unstable import call_on_buffers
 
 T = TypeVar("T")
+# Each holds tables of its own, and more would wait for the interpreter.
+_MOST_THREADS = 4
 
 
 def on_host(function: Callable, like: Any, *arguments: Any) -> Any:
@@ -49,6 +54,23 @@ def by_copy(function: Callable, like: Any, *arguments: Any) -> Any:
         words,
         types[0],
     )
+
+
+def in_threads(function: Callable[[Any], T], items: Iterable) -> Iterator[T]:
+    """`map`, a few items at a time. SciPy's products and NumPy's copies let other threads run."""
+
+    def run(item: Any) -> T:
+        with np.errstate(all="ignore"):
+            return function(item)
+
+    items = iter(items)
+    while few := list(itertools.islice(items, min(os.cpu_count() or 1, _MOST_THREADS))):
+        if len(few) == 1:
+            yield run(*few)
+        else:
+            with ThreadPoolExecutor(len(few)) as pool:
+                results = list(pool.map(run, few))
+            yield from results
 
 
 def remembering_last(function: Callable[..., T]) -> Callable[..., T]:

@@ -96,7 +96,7 @@ class Inverse:
                 return
         # Raised by a rounding, so that a loop which loses nothing leaves no pivot of exactly 0.
         whole = ((1 + sparse_lu.EPS) * eye_array(pattern.size, format="csr") - self.matrix).tocsc()
-        if (factors := sparse_lu.superlu(whole, pattern.bounds is not None)) is None:
+        if (factors := sparse_lu.kept_superlu(self, whole, pattern.bounds is not None)) is None:
             return
         paths, on_diagonal = factors.solve(ones), factors.perm_r == factors.perm_c
         # If there is no finite sum, M raises minus the negative part of this solution.

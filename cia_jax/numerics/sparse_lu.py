@@ -1,6 +1,8 @@
 """Factorising `I − P` on the host, in float64, for a sparse P with no negative entry."""
 
+import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,8 @@ from . import graphs
 EPS = float(np.finfo(float).eps)
 _MOST_ENTRIES = 4e8
 _WIDEST_BAND = 12
+_keeper = ThreadPoolExecutor(1)
+_kept: list[tuple[weakref.ref, Any]] = []
 
 
 def band_of(tail: np.ndarray, head: np.ndarray) -> int | None:
@@ -108,6 +112,21 @@ def superlu(matrix: Any, ordered: bool = False) -> Any:
         return splu(matrix, "NATURAL" if ordered else ordering, panel_size=4, relax=1, **options)
     except RuntimeError:
         return None
+
+
+def kept_superlu(holder: object, matrix: Any, ordered: bool) -> Any:
+    """`superlu`, for factors that may outlive this thread's call, but not their `holder`.
+
+    SciPy frees their memory only in the thread that made them, and XLA calls from many. So one
+    thread makes them all, and lets go of those whose holders have gone.
+    """
+
+    def make() -> Any:
+        _kept[:] = [pair for pair in _kept if pair[0]() is not None]
+        _kept.append((weakref.ref(holder), factors := superlu(matrix, ordered)))
+        return factors
+
+    return _keeper.submit(make).result()
 
 
 def cost_and_depth(

@@ -3,6 +3,7 @@
 States are renumbered as the `Pattern` of M has them.
 """
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +17,19 @@ class ByLane:
     """Columns with any number of rows for each lane, from which some lanes' rows can be picked."""
 
     def __init__(self, lane: np.ndarray, n_lanes: int, *columns: np.ndarray) -> None:
-        self.lane, self.columns = lane, columns
-        self._order, self._starts = graphs.grouped(lane.astype(np.int32), n_lanes)
+        self._lane, self._n_lanes, self._columns = lane, n_lanes, columns
 
     def of(self, lanes: np.ndarray) -> list[np.ndarray]:
         """For each row of these lanes, its lane's place among them, and then its columns."""
-        places, owner = graphs.spans(self._starts, lanes)
-        return [owner, *(x[self._order[places]] for x in self.columns)]
+        if np.array_equal(lanes, np.arange(self._n_lanes)):
+            return [self._lane, *self._columns]
+        order, starts = self._grouped
+        places, owner = graphs.spans(starts, lanes)
+        return [owner, *(x[order[places]] for x in self._columns)]
+
+    @cached_property
+    def _grouped(self) -> tuple[np.ndarray, np.ndarray]:
+        return graphs.grouped(self._lane.astype(np.int32), self._n_lanes)
 
 
 class System(NamedTuple):

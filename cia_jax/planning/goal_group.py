@@ -39,9 +39,10 @@ class Group:
         self._remembered: dict[str, tuple[list, Any]] = {}
         self.shape = equations.pattern.size, len(lanes)
         self.needed: Any = None
+        self._at: Any = np.s_[:, None], np.s_[:]
         if needed is not None:
             column, row, self.places = needed.of(lanes)
-            self.needed = row * np.int64(len(lanes)) + column
+            self.needed, self._at = row * np.int64(len(lanes)) + column, (row, column)
         column, row = equations.terminal.of(lanes)
         self.goals = row[~system.stopped[row]], column[~system.stopped[row]]
         column, row, log, self.link, self.paid = equations.sources.of(lanes)
@@ -167,9 +168,7 @@ class Group:
 
     def log_z(self) -> np.ndarray:
         """`log z` where it is needed."""
-        whole = np.s_[:, None], np.s_[:]
-        row, column = whole if self.needed is None else np.divmod(self.needed, len(self.lanes))
-        log = np.log(self.picked(self.z))
+        (row, column), log = self._at, np.log(self.picked(self.z))
         log += self.peak[column]
         if self.system.potential is not None:
             log += self.system.potential[row]

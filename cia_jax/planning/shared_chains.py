@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..numerics.host import in_threads
 from ..numerics.many_columns import Pattern
 from ..numerics.primitives import RESULT
 from .goal_equations import Equations, at_lanes
@@ -81,15 +82,22 @@ def derivative(
     directions = [(role, x) for role, x in zip(roles, operands, strict=True) if role != RESULT]
     cotangent = operands[roles.index(RESULT)] if wanted != RESULT else None
     factors = shared_factors(n_lanes, *given) if isinstance(given, Entries) else None
-    for group in factors.groups() if factors else _groups(given):
+
+    def part(group: Group) -> Any:
         series, pattern = _Series(group, directions), group.equations.pattern
         if cotangent is not None:
             own = cotangent[group.places] if factors else cotangent[group.lanes].T[pattern.row]
-            series.add_gradient(own, wanted, result)
-        elif factors:
-            result[group.places] = series.log_z()
-        else:
-            result[group.lanes] = series.log_z()[pattern.place].T
+            return series.gradient(own, wanted, len(result))
+        if factors:
+            return [(group.places, series.log_z())]
+        return [(group.lanes, series.log_z()[pattern.place].T)]
+
+    for parts in in_threads(part, factors.groups() if factors else _groups(given)):
+        for place, terms in parts:
+            if isinstance(place, tuple):
+                np.add.at(result, place, terms)
+            else:
+                result[place] = terms
     if factors and factors.status.any():
         result[...] = np.nan
     if isinstance(given, Solved) and cotangent is not None:
@@ -127,8 +135,8 @@ class _Series:
             self._ratio(part | first) * self._inverse(rest) for part, rest in _splits(others)
         )
 
-    def add_gradient(self, cotangent: np.ndarray, wanted: int, result: np.ndarray) -> None:
-        """Adds the gradient of `Σ cotangent · log_z()` in the weights or the prizes to `result`."""
+    def gradient(self, cotangent: np.ndarray, wanted: int, n_rows: int) -> list[tuple]:
+        """The gradient of `Σ cotangent · log_z()` in the weights or prizes, as places and terms."""
         group, pattern = self.group, self.equations.pattern
         mass, none = cotangent * group.over_z, self.all - self.all
         adjoint: dict[frozenset, tuple] = {}
@@ -147,17 +155,19 @@ class _Series:
         for subset, _ in _splits(self.all, but_empty=True):
             adjoint[subset] = solved(subset)
         of_sources = sum(adjoint[part][1] * self._values(rest) for part, rest in _splits(self.all))
-        lane = group.lanes[group.sources[1]] if len(result) > 1 else 0 * group.link
+        row = np.minimum(group.lanes, n_rows - 1)
         if wanted != _WEIGHT:
-            np.add.at(result, (lane, group.paid), of_sources * (group.paid >= 0))
-            return
-        np.add.at(result, (lane, group.link), of_sources * (group.link >= 0))
-        row = at_lanes(result, int(group.lanes[0]))
+            return [((row[group.sources[1]], group.paid), of_sources * (group.paid >= 0))]
+        of_entries = np.zeros(len(pattern.tail))
         for before, others in _splits(self.all):
             for after, own in _splits(others):
                 x, _, inner = adjoint[before]
                 inner = _across(pattern, x, self._z(after)) if after else inner
-                row[self.equations.link] += self._matrix(own).data * inner
+                of_entries += self._matrix(own).data * inner
+        return [
+            ((row[group.sources[1]], group.link), of_sources * (group.link >= 0)),
+            ((row[0], self.equations.link), of_entries),
+        ]
 
     def _matrix(self, subset: frozenset) -> Any:
         entries = self.group.inverse.matrix.data

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..numerics.compensated import split_float64
-from ..numerics.host import remembering_last
+from ..numerics.host import in_threads, remembering_last
 from .goal_equations import ByLane, Equations, System, at_lanes
 from .goal_group import Group
 from .links import Links
@@ -113,9 +113,12 @@ class SharedFactors:
         width = max(_GROUP_NUMBERS // equations.pattern.size, _FEWEST_LANES)
         # Where each lane has its own weights, each has its own derivatives in them.
         count = -(-len(lanes) // (width if len(equations.log_weight) == 1 else 1))
-        for part in np.array_split(lanes, count):
+
+        def solved(part: np.ndarray) -> tuple[np.ndarray, Group, np.ndarray]:
             group = Group(equations, system, part, self.needed)
-            sound = group.sound(lingering)
+            return part, group, group.sound(lingering)
+
+        for part, group, sound in in_threads(solved, np.array_split(lanes, count)):
             failed.append(part[~sound])
             if sound.any():
                 yield group if sound.all() else Group(equations, system, part[sound], self.needed)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cia_jax as cia
-from cia_jax.numerics import many_columns
+from cia_jax.numerics import many_columns, sparse_lu
 from cia_jax.planning import shared_factors
 from cia_jax.planning.options import options_of
 from cia_jax.planning.routed import Routes
@@ -134,3 +134,12 @@ def test_skipping_ahead_spares_a_long_faint_chain():
     x = pattern.inverse(entries).solve(np.eye(pattern.size, 1))
     assert pattern.patience > 0
     np.testing.assert_allclose(x[chain, 0], x[0] * 0.01 ** np.arange(1, 61), rtol=1e-9)
+
+
+def test_factors_are_let_go_of_once_nothing_needs_them():
+    pattern = many_columns.Pattern(np.arange(9), np.arange(9)[::-1], 9, 1)
+    counts = []
+    for weight in np.linspace(0.1, 0.5, 6):
+        assert pattern.inverse(np.full(9, weight)).exists
+        counts.append(len(sparse_lu._kept))
+    assert 1 <= counts[-1] <= counts[0]
