@@ -46,7 +46,7 @@ def run(flags: FitFlags) -> None:
         raise ValueError(f"{flags.choices} has no column 'episode' to say which rows share a type")
     request.describe(fitted=features)
     if are_paths:
-        trips = table.labels("episode").labels
+        trips = np.unique(paths.demonstrations.episode)
         ending = "may pass" if flags.pass_through else "end at"
         terminal.facts(
             paths=f"{flags.choices} is read as paths: {len(trips):,} trips, which {ending} their"

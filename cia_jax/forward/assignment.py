@@ -122,7 +122,8 @@ def assign(
     if not (weights is None or hasattr(weights, "items")):
         raise ValueError("weights must name their features, as in dict(zip(fit.names, fit.params))")
     pairs, count = _read(model, demand)
-    member, goals = pd.factorize(pairs.destination)
+    used = np.bincount(pairs.destination) > 0
+    goals, member = np.flatnonzero(used), (np.cumsum(used, dtype=np.int32) - 1)[pairs.destination]
     batch = model.with_tasks(model.states[goals].tolist(), pass_through=pass_through)
     weights = {} if weights is None else {name: _with_stop(x, batch) for name, x in weights.items()}
     mdp = dataclasses.replace(batch.weighted(weights), can_rest=False, given_initial=None)
@@ -142,7 +143,7 @@ def assign(
 
     dtype = options.temperature.dtype
     count = checks.checked("trips", count, checks.WEIGHT, {"row": len(member)}, dtype)
-    trips = Trips._make(checks.on_device((member.astype(np.int32), pairs.origin, count)))
+    trips = Trips._make(checks.on_device((member, pairs.origin, count)))
     found = load(mdp, options, trips)
     if is_traced(found):
         jax.debug.callback(functools.partial(_warn_of_unserved, pairs), found.value, count)

@@ -85,6 +85,8 @@ def require(name: str, x: Any, rule: Rule, axes: Sequence[str] = ()) -> None:
     """Raises `ValueError` at the first entry of a known array that breaks the rule."""
     if is_known(x):
         values = np.asarray(x)
+        if rule is FLAG and values.dtype == bool:
+            return
         ok = np.asarray(rule.accepts(values))
         if not ok.all():
             index = first(~ok)

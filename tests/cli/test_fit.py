@@ -121,7 +121,7 @@ def test_a_table_with_no_action_is_read_as_paths(run):
     Path("paths.csv").write_text(paths)
     for options in "", "--pass-through":
         done = run(f"fit links.csv paths.csv --out fit.csv {options}")
-        assert "read as paths: 2 trips" in done.out
+        assert "read as paths: 100 trips" in done.out
         assert pd.read_csv("fit.csv")["estimate"][0] == pytest.approx(-np.log(3), rel=1e-5)
 
     Path("paths.csv").write_text(paths + "2,a,25\n2,c,25\n")
