@@ -131,8 +131,8 @@ def refined(
     size = jnp.abs(b) + (0 if given.scale is None else given.scale)
     start = _Refinement(zero, zero, b, size, zero[0] != 0, count, count, effort)
     end = lax.while_loop(going, refine, start)
-    # A residual of NaN or infinity leaves NaN here, which is not 0.
-    ok = excess(end) == 0
+    # On jax 0.10, a maximum inside a large sum drops NaN, so that is looked for separately.
+    ok = (excess(end) == 0) & jnp.isfinite(end.residual).all(0)
     if transposed:
         return Sum(jnp.where(ok, end.high, jnp.nan), zero[0])
     # Terms that dwarf b would hide any residual in their rounding.
