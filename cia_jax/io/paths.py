@@ -68,6 +68,11 @@ def paths_in(table: Table, model: LabelledMDP) -> tuple[Paths, np.ndarray]:
     else:
         task, ends = pd.factorize(state[last][episode])
         goals = model.states[ends]
+    if "next_state" in table:
+        rows = moves[_filled(table.columns["next_state"][moves])]
+        stated = table.select(rows)
+        follows = stated.states("next_state", model) == state[rows + 1]
+        stated.require(follows, "next_state", "is not the state of the trip's next row")
     if "action" in table:
         _require_no_move(table.select(last), state[last], model)
     action, stop = np.full(len(state), -1), np.full(len(state), -1)

@@ -87,7 +87,7 @@ def _assigned(ax: Axes, result: Flows, amount: np.ndarray, signed: bool = False)
     ax.set(
         xlabel=label,
         ylim=(len(rows) - 0.5, -0.5),
-        title=f"The {len(rows)} largest of {len(amount):,}",
+        title=f"The {len(rows)} largest of {len(amount):,}" if len(rows) < len(amount) else "",
     )
     tidy(ax)
 

@@ -58,6 +58,7 @@ def test_an_action_column_settles_parallel_links(model):
         ("episode,state,action\n1,a,c\n1,b,\n", "row 2, column 'action': 'c' does not lead to 'b'"),
         ("episode,state,action\n1,a,q\n1,b,\n", "row 2, column 'action': 'q' is not an action"),
         ("episode,state,action\n1,a,b\n1,b,a\n", "row 3, column 'action': 'a' is a move from"),
+        ("episode,state,next_state\n1,a,c\n1,b,a\n", "row 2, column 'next_state': 'c' is not the"),
         ("episode,state,step\n1,a,0\n1,b,0\n", "row 3, column 'step': '0' comes twice"),
         ("episode,state,weight\n1,a,2\n1,b,3\n", "row 3, column 'weight': '3' differs"),
         ("episode,state,task\n1,a,x\n1,b,y\n", "row 3, column 'task': 'y' differs"),
