@@ -62,7 +62,7 @@ class Flows:
         """`state, action, next_state, flow` for each link, in the model's order."""
         self._require_one()
         model, chance = self.model, np.asarray(self.model.mdp.probability).ravel()
-        real = np.flatnonzero(model.mdp.is_edge_list | (chance > 0))
+        real = np.flatnonzero(endings.links(model.mdp))
         state, action, next_state = (x[real] for x in model.mdp.outcomes())
         columns = {
             "state": model.states[state],

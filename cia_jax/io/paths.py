@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..learning.demonstrations import Demonstrations
+from ..model import endings
 from ..model.labelled import LabelledMDP
 from ..model.memory import require_memory
 from ..model.names import canonical, listed, quoted
@@ -147,9 +148,7 @@ def _explained(
     """The action that leads from each of those rows to the next."""
     size, mdp = len(model.states), model.mdp
     tail, action, head = mdp.outcomes()
-    possible = np.asarray(mdp.probability).reshape(-1, len(tail)).any(0) & (
-        action != mdp.stop_action
-    )
+    possible = endings.possible(mdp) & (action != mdp.stop_action)
     # Sorted by their two ends, with one entry for each action that joins them.
     ends, action = np.divmod(
         np.unique((tail * np.int64(size) + head)[possible] * mdp.n_actions + action[possible]),

@@ -37,7 +37,7 @@ def _ended_by_outcomes(mdp: MDP) -> np.ndarray:
     result = np.zeros(mdp.n_states, bool)
     if mdp.terminated is not None:
         _, action, next_state = mdp.outcomes()
-        ends = _in_any(mdp, mdp.terminated) & _in_any(mdp, mdp.probability)
+        ends = _in_any(mdp, mdp.terminated) & possible(mdp)
         if mdp.exits is not None:
             ends &= np.asarray(mdp.exits).reshape(-1, mdp.n_states).any(0)[next_state]
         result[next_state[ends & (action != mdp.stop_action)]] = True
@@ -47,7 +47,7 @@ def _ended_by_outcomes(mdp: MDP) -> np.ndarray:
 def reaching(mdp: MDP, goal: Any) -> np.ndarray:
     """`[S]`: the states with a route to some `goal` state."""
     (state, _, next_state), goal = mdp.outcomes(), np.asarray(goal).reshape(-1, mdp.n_states).any(0)
-    usable = _in_any(mdp, mdp.probability)
+    usable = possible(mdp)
     if mdp.terminated is not None:
         usable &= ~_in_any(mdp, mdp.terminated) | goal[next_state]
     return graphs.reaching(state[usable], next_state[usable], mdp.n_states, np.flatnonzero(goal))
@@ -58,7 +58,7 @@ def with_stop(mdp: MDP, states: np.ndarray) -> tuple[MDP, np.ndarray]:
 
     It lists the outcomes that it keeps, whose flat places are returned too, and then the new ones.
     """
-    kept = np.flatnonzero(mdp.is_edge_list | _in_any(mdp, mdp.probability))
+    kept = np.flatnonzero(links(mdp))
     (state, action, next_state), here = (x[kept] for x in mdp.outcomes()), np.flatnonzero(states)
 
     def of_outcomes(x: Any, filler: float) -> Any:
@@ -88,6 +88,16 @@ def with_stop(mdp: MDP, states: np.ndarray) -> tuple[MDP, np.ndarray]:
 def padded(x: Any, count: int, filler: float = 0) -> np.ndarray:
     """With so many more entries on its last axis."""
     return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, count)], constant_values=filler)
+
+
+def possible(mdp: MDP) -> np.ndarray:
+    """`[outcomes]`: those that can happen in some member."""
+    return _in_any(mdp, mdp.probability)
+
+
+def links(mdp: MDP) -> np.ndarray:
+    """`[outcomes]`: those that are links. In a list of edges, a closed link is still a link."""
+    return mdp.is_edge_list | possible(mdp)
 
 
 def _in_any(mdp: MDP, x: Any) -> np.ndarray:

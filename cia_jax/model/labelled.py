@@ -199,8 +199,7 @@ class LabelledMDP:
             chosen &= head == self.state(next_state)
         if action is not None:
             chosen &= self.slots[tail, column] == self.find_actions([action])[0]
-        # In a list of edges, a link that is already closed is still a link.
-        chosen &= (self.slots[tail, column] >= 0) & (self.mdp.is_edge_list | probability.any(0))
+        chosen &= (self.slots[tail, column] >= 0) & endings.links(self.mdp)
         if not chosen.any():
             given = {"into" if into else "from": state, "to": next_state, "by action": action}
             way = " ".join(f"{word} {quoted(x)}" for word, x in given.items() if x is not None)
